@@ -1,0 +1,97 @@
+//! Collective layers: a collective as stages on teams, each run by a TL.
+
+use crate::{
+    AlgorithmId, CollType, Collective, Manifest, MemoryType, Offer, Rank, Result, Settings, Setup, TaskId,
+    TeamId, TeamInfo, TeamShape,
+};
+
+/// A registered collective layer.
+pub trait CollectiveLayer: Sync {
+    /// Its description.
+    fn manifest(&self) -> Manifest;
+
+    /// Its bids for a team. Every rank must get the same answer, so this depends on nothing but
+    /// its arguments.
+    fn offers(&self, shape: &TeamShape, settings: &Settings) -> Vec<Offer>;
+
+    /// Starts it for one context. `NotSupported` quietly leaves it out; other errors are logged.
+    fn open(&self, setup: &Setup<'_>) -> Result<Box<dyn Composer>>;
+}
+
+/// What the core does for a CL.
+pub trait Services {
+    /// Describes a team.
+    fn team(&self, team: TeamId) -> TeamInfo<'_>;
+
+    /// The team of these ranks of `parent`, in this order, which must include the caller. It
+    /// costs no communication, is the same team each time, and ends with `parent`.
+    fn subteam(&mut self, parent: TeamId, members: &[Rank]) -> Result<TeamId>;
+
+    /// The name of the TL that would run such a call on `team`, if there is one.
+    fn transport_for(
+        &self,
+        team: TeamId,
+        kind: CollType,
+        memory: MemoryType,
+        bytes: usize,
+    ) -> Option<&'static str>;
+}
+
+/// One node of a [`Graph`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Stage {
+    /// The team that it runs on, with that team's best TL.
+    pub team: TeamId,
+    /// The earlier stages that must finish a chunk before this one starts it: bit *n* for stage *n*.
+    pub after: u64,
+}
+
+/// Dependent stages that the scheduler runs once for each chunk.
+///
+/// A stage must have the same index on every rank that takes part in it. The first error or
+/// timeout stops every stage and fails the request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Graph {
+    /// At most 64.
+    pub stages: Vec<Stage>,
+    /// The number of chunks.
+    pub chunks: u64,
+    /// The most chunks in flight. Chunk `c + depth` starts only when chunk `c` has finished, so
+    /// it may reuse that chunk's scratch.
+    pub depth: u32,
+}
+
+/// How a CL wants a call to run.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Schedule {
+    /// As it stands, on the team's best TL. The CL hears no more of the task.
+    Whole,
+    /// In stages, whose calls the scheduler fetches with [`Composer::stage`].
+    Staged(Graph),
+}
+
+/// A collective layer within one context. The core never calls it from two threads at once.
+pub trait Composer: Send {
+    /// Decides how `task` runs, copying what it needs from `call`. `NotSupported` passes the call
+    /// to the next candidate, and must be decided alike on every rank.
+    fn init(
+        &mut self,
+        task: TaskId,
+        team: TeamId,
+        algorithm: AlgorithmId,
+        call: &Collective<'_>,
+        services: &mut dyn Services,
+    ) -> Result<Schedule>;
+
+    /// The call of one stage on one chunk, or `None` if this rank takes no part in it.
+    fn stage(&mut self, _task: TaskId, _stage: usize, _chunk: u64) -> Option<Collective<'_>> {
+        None
+    }
+
+    /// Forgets a staged task that is not running.
+    fn finalize(&mut self, _task: TaskId) {}
+
+    /// Forgets a team that has no tasks left. It is called for every team.
+    fn destroy_team(&mut self, _team: TeamId) {}
+}

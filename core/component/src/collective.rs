@@ -1,0 +1,207 @@
+//! One rank's checked view of one collective call.
+
+use std::fmt;
+
+use crate::{Datatype, MemoryType, Rank, ReduceOp, Span};
+
+/// The collectives. UCC's constant for each is 1 shifted left by its number here.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    serde::Serialize,
+    serde::Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::FromRepr,
+    strum::VariantArray,
+    strum::EnumCount,
+)]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
+#[serde(rename_all = "snake_case")]
+#[repr(u8)]
+#[allow(missing_docs)]
+pub enum CollType {
+    Allgather,
+    Allgatherv,
+    Allreduce,
+    Alltoall,
+    Alltoallv,
+    Barrier,
+    Bcast,
+    Fanin,
+    Fanout,
+    Gather,
+    Gatherv,
+    Reduce,
+    ReduceScatter,
+    ReduceScatterv,
+    Scatter,
+    Scatterv,
+}
+
+impl CollType {
+    /// Whether it combines elements, and so has a datatype and an operation.
+    #[inline]
+    pub const fn reduces(self) -> bool {
+        matches!(self, Self::Allreduce | Self::Reduce | Self::ReduceScatter | Self::ReduceScatterv)
+    }
+
+    /// Whether it has a root.
+    #[inline]
+    pub const fn is_rooted(self) -> bool {
+        use CollType::*;
+        matches!(self, Bcast | Fanin | Fanout | Gather | Gatherv | Reduce | Scatter | Scatterv)
+    }
+
+    /// Whether it only synchronises and has no buffers.
+    #[inline]
+    pub const fn is_signal(self) -> bool {
+        matches!(self, Self::Barrier | Self::Fanin | Self::Fanout)
+    }
+
+    /// Whether each rank knows only the sizes of the blocks that it sends or receives.
+    #[inline]
+    pub const fn has_private_counts(self) -> bool {
+        matches!(self, Self::Alltoallv | Self::Gatherv | Self::Scatterv)
+    }
+}
+
+/// Where one rank's block lies in a [`Side`], in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Extent {
+    /// From the start of the side's span.
+    pub offset: usize,
+    /// The block's length.
+    pub len: usize,
+}
+
+/// The input or output of a collective on this rank.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Side<'a> {
+    /// Covers every block. With `extents`, only the blocks themselves may be touched.
+    pub span: Span,
+    /// Where the span lives.
+    pub memory: MemoryType,
+    /// One for each rank on the side of a v-collective that holds every rank's block; else empty.
+    pub extents: &'a [Extent],
+}
+
+impl Side<'_> {
+    /// A contiguous side.
+    pub const fn new(span: Span, memory: MemoryType) -> Self {
+        Self { span, memory, extents: &[] }
+    }
+
+    /// The block of `rank`, on a side that holds one for each of `size` ranks.
+    pub fn block(&self, rank: Rank, size: Rank) -> Span {
+        match self.extents.get(rank as usize) {
+            Some(extent) => self.span.slice(extent.offset, extent.len),
+            None => {
+                let len = self.span.len() / size as usize;
+                self.span.slice(rank as usize * len, len)
+            }
+        }
+    }
+}
+
+/// A collective call after validation, with every size in bytes.
+///
+/// | Collective | `input` | `output` | `bytes` |
+/// |---|---|---|---|
+/// | barrier, fanin, fanout | empty | empty | 0 |
+/// | bcast | the buffer | the same buffer | the buffer |
+/// | allreduce | the vector | the vector | the vector |
+/// | reduce | the vector | the vector at the root, else empty | the vector |
+/// | allgather(v) | own block | all blocks | all blocks |
+/// | gather(v) | own block | all blocks at the root, else empty | all blocks; 0 for v |
+/// | scatter(v) | all blocks at the root, else empty | own block | all blocks; 0 for v |
+/// | reduce_scatter(v) | all blocks | own block | one block; all blocks for v |
+/// | alltoall(v) | all blocks | all blocks | all blocks; 0 for v |
+#[derive(Clone, Copy, Debug)]
+pub struct Collective<'a> {
+    /// Which collective.
+    pub kind: CollType,
+    /// Whether each block that both sides hold is the same memory in both. Ranks may differ.
+    pub in_place: bool,
+    /// The operation of a reduction; else `Sum`.
+    pub op: ReduceOp,
+    /// The root of a rooted collective; else 0.
+    pub root: Rank,
+    /// The size that selection goes by, equal on all ranks.
+    pub bytes: usize,
+    /// The elements of a reduction; else [`Datatype::BYTES`].
+    pub datatype: Datatype,
+    /// What this rank contributes. It is written only where it is also the output.
+    pub input: Side<'a>,
+    /// What this rank receives.
+    pub output: Side<'a>,
+}
+
+impl Collective<'_> {
+    /// A call with no data, to be completed with struct update syntax.
+    pub const fn new(kind: CollType) -> Self {
+        let empty = Side::new(Span::EMPTY, MemoryType::Host);
+        Self {
+            kind,
+            in_place: false,
+            op: ReduceOp::Sum,
+            root: 0,
+            bytes: 0,
+            datatype: Datatype::BYTES,
+            input: empty,
+            output: empty,
+        }
+    }
+
+    /// The memory type that selection goes by: a device's if either side is on one.
+    #[inline]
+    pub fn memory(&self) -> MemoryType {
+        if self.output.memory == MemoryType::Host { self.input.memory } else { self.output.memory }
+    }
+}
+
+impl fmt::Display for Collective<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.kind)?;
+        if !self.kind.is_signal() && !self.kind.has_private_counts() {
+            write!(f, " of {} bytes", self.bytes)?;
+        }
+        if self.kind.reduces() {
+            write!(f, " ({} of {})", self.op, self.datatype)?;
+        }
+        if self.kind.is_rooted() {
+            write!(f, " with root {}", self.root)?;
+        }
+        Ok(())
+    }
+}
+
+/// What the core calls one run of one collective. It is equal on all ranks, and messages match
+/// on it alone. Runs that share a name never overlap on a rank, and match in the order posted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[repr(C)]
+pub struct CallName {
+    /// The team's incarnation, mixed with the stage and chunk for a part of a graph.
+    pub channel: u64,
+    /// The number of the init call on that team, or [`Self::TAGGED`] with the user's tag.
+    pub sequence: u64,
+    /// How often a persistent request ran before, wrapping.
+    pub round: u16,
+}
+
+impl CallName {
+    /// Marks a `sequence` that holds a tag, which several calls may share.
+    pub const TAGGED: u64 = 1 << 63;
+
+    /// Whether the call is named by a tag.
+    pub const fn is_tagged(&self) -> bool {
+        self.sequence & Self::TAGGED != 0
+    }
+}

@@ -1,0 +1,73 @@
+//! Execution components: copies and reductions, on SIMD units or a device.
+
+use std::sync::Arc;
+
+use crate::{Datatype, Manifest, MemoryTypes, ReduceOp, Result, Settings, Span};
+
+/// Work that an executor has accepted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Ticket(pub u64);
+
+impl Ticket {
+    /// The work was finished before the call returned.
+    pub const DONE: Self = Self(0);
+}
+
+/// Whether a result is worth keeping in the cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Store {
+    /// It will be read soon.
+    #[default]
+    Cached,
+    /// It is part of an output too large for the cache, and the library does not read it again.
+    Streaming,
+}
+
+/// `dst = ((sources[0] ⊕ sources[1]) ⊕ …)`, element by element and in that order.
+///
+/// 16-bit floats accumulate in `f32` and are rounded once. The bits of a result depend only on
+/// the values and their order: never on alignment, length, position or instruction set.
+#[derive(Clone, Copy, Debug)]
+pub struct Reduction<'a> {
+    /// A whole number of elements, at any alignment.
+    pub dst: Span,
+    /// Two or more, each as long as `dst`. Any one may be `dst` itself; none overlaps it otherwise.
+    pub sources: &'a [Span],
+    /// The elements.
+    pub datatype: &'a Datatype,
+    /// The operation. `Avg` is a sum, followed by the division below.
+    pub op: ReduceOp,
+    /// For `Avg`, what the sum is divided by before it is rounded; 1 for a partial sum.
+    pub divisor: u32,
+    /// How to write `dst`.
+    pub store: Store,
+}
+
+/// A registered execution component.
+pub trait ExecutionComponent: Sync {
+    /// Its description.
+    fn manifest(&self) -> Manifest;
+
+    /// Starts it for one library instance. `NotSupported` quietly leaves it out.
+    fn open(&self, settings: &Settings) -> Result<Arc<dyn Executor>>;
+}
+
+/// An open execution component. Work runs in the order submitted.
+///
+/// A device's executor also accepts host spans. An executor of host memory finishes all work
+/// before it returns, so that a link can take back at once the data that it lent.
+pub trait Executor: Send + Sync {
+    /// The types that it serves.
+    fn memory_types(&self) -> MemoryTypes;
+
+    /// Starts a copy between equally long spans that do not overlap.
+    fn copy(&self, dst: Span, src: Span, store: Store) -> Result<Ticket>;
+
+    /// Starts a reduction.
+    fn reduce(&self, reduction: &Reduction<'_>) -> Result<Ticket>;
+
+    /// Whether that work, and so all earlier work, has finished.
+    fn is_done(&self, ticket: Ticket) -> Result<bool>;
+}

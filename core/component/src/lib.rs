@@ -1,0 +1,39 @@
+//! The words that every part of Tutti shares, and the four kinds of component.
+//!
+//! | Kind | Registered as | Opened into | Job |
+//! |---|---|---|---|
+//! | CL | [`CollectiveLayer`] | [`Composer`] | turns a collective into stages on teams |
+//! | TL | [`TransportLayer`] | [`Transport`] | runs a collective on one team |
+//! | MC | [`MemoryComponent`] | [`Memory`] | allocates memory and tells what a pointer is |
+//! | EC | [`ExecutionComponent`] | [`Executor`] | copies and reduces |
+//!
+//! Calls are coarse and carry plain data, so that each trait can cross the plugin table.
+
+mod cl;
+mod collective;
+mod datatype;
+mod ec;
+mod error;
+mod manifest;
+mod mc;
+mod offer;
+mod setting;
+#[allow(unsafe_code)]
+mod span;
+mod team;
+mod tl;
+
+pub use cl::{CollectiveLayer, Composer, Graph, Schedule, Services, Stage};
+pub use collective::{CallName, CollType, Collective, Extent, Side};
+pub use datatype::{Datatype, ReduceOp, Scalar, UserReduce};
+pub use ec::{ExecutionComponent, Executor, Reduction, Store, Ticket};
+pub use error::{Error, Result, Status};
+#[doc(hidden)]
+pub use inventory;
+pub use manifest::{AlgorithmId, AlgorithmInfo, Component, Kind, Manifest};
+pub use mc::{Allocation, Devices, Memory, MemoryComponent, MemoryType, MemoryTypes};
+pub use offer::{Offer, Score};
+pub use setting::{Setting, SettingType, Settings};
+pub use span::{HostBuffer, Span};
+pub use team::{PeerId, Rank, TaskId, TeamId, TeamInfo, TeamShape};
+pub use tl::{Activity, Capabilities, Completion, Peer, Posted, Setup, Transport, TransportLayer};

@@ -1,0 +1,155 @@
+//! Memory components: allocation, and telling what a pointer is.
+
+use std::sync::Arc;
+
+use strum::{EnumCount, VariantArray};
+
+use crate::{Executor, Manifest, Result, Settings, Span, error};
+
+/// Where memory lives, numbered as in UCC.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    serde::Serialize,
+    strum::Display,
+    strum::EnumString,
+    strum::FromRepr,
+    strum::VariantArray,
+    strum::EnumCount,
+)]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
+#[serde(rename_all = "snake_case")]
+#[repr(u8)]
+#[allow(missing_docs)]
+pub enum MemoryType {
+    #[default]
+    Host,
+    Cuda,
+    CudaManaged,
+    Rocm,
+    RocmManaged,
+}
+
+/// A set of memory types: bit *n* stands for the type numbered *n*.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct MemoryTypes(pub u32);
+
+impl MemoryTypes {
+    /// Every type.
+    pub const ALL: Self = Self((1 << MemoryType::COUNT) - 1);
+    /// Host memory alone.
+    pub const HOST: Self = Self::of(MemoryType::Host);
+
+    /// One type alone.
+    pub const fn of(memory: MemoryType) -> Self {
+        Self(1 << memory as u32)
+    }
+
+    /// Whether `memory` is in the set.
+    pub const fn contains(self, memory: MemoryType) -> bool {
+        self.0 & Self::of(memory).0 != 0
+    }
+
+    /// The members.
+    pub fn iter(self) -> impl Iterator<Item = MemoryType> {
+        MemoryType::VARIANTS.iter().copied().filter(move |&memory| self.contains(memory))
+    }
+}
+
+impl FromIterator<MemoryType> for MemoryTypes {
+    fn from_iter<I: IntoIterator<Item = MemoryType>>(types: I) -> Self {
+        Self(types.into_iter().fold(0, |set, memory| set | Self::of(memory).0))
+    }
+}
+
+/// A registered memory component.
+pub trait MemoryComponent: Sync {
+    /// Its description.
+    fn manifest(&self) -> Manifest;
+
+    /// Starts it for one library instance. `NotSupported` quietly leaves it out.
+    fn open(&self, settings: &Settings) -> Result<Arc<dyn Memory>>;
+}
+
+/// An open memory component.
+pub trait Memory: Send + Sync {
+    /// The types that it serves.
+    fn memory_types(&self) -> MemoryTypes;
+
+    /// The type of the memory at `address`, if this component owns it and it is not host memory.
+    fn identify(&self, address: usize) -> Option<MemoryType>;
+
+    /// Allocates `len` bytes, aligned to at least 64. Asked for host memory, a device's component
+    /// gives memory that its device can reach as well.
+    fn allocate(&self, len: usize, memory: MemoryType) -> Result<Span>;
+
+    /// Frees what `allocate` gave.
+    fn free(&self, span: Span, memory: MemoryType);
+
+    /// Copies between equally long spans, each of host memory or of its own types, and waits.
+    fn copy(&self, dst: Span, src: Span) -> Result<()>;
+}
+
+/// Memory that goes back to its component when dropped.
+pub struct Allocation {
+    span: Span,
+    memory: MemoryType,
+    owner: Arc<dyn Memory>,
+}
+
+impl Allocation {
+    /// Allocates `len` bytes of `memory` from `owner`.
+    pub fn new(owner: &Arc<dyn Memory>, len: usize, memory: MemoryType) -> Result<Self> {
+        Ok(Self { span: owner.allocate(len, memory)?, memory, owner: owner.clone() })
+    }
+
+    /// Lends the whole allocation until it is dropped.
+    #[inline]
+    pub fn span(&self) -> Span {
+        self.span
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.owner.free(self.span, self.memory);
+    }
+}
+
+/// The MC and EC that won each memory type on this rank.
+#[derive(Clone, Default)]
+pub struct Devices {
+    /// Indexed by memory type.
+    pub memories: [Option<Arc<dyn Memory>>; MemoryType::COUNT],
+    /// Indexed by memory type.
+    pub executors: [Option<Arc<dyn Executor>>; MemoryType::COUNT],
+}
+
+impl Devices {
+    /// The memory component for `memory`.
+    #[inline]
+    pub fn memory(&self, memory: MemoryType) -> Result<&Arc<dyn Memory>> {
+        let found = self.memories[memory as usize].as_ref();
+        found.ok_or_else(|| error!(NotSupported, "no memory component serves memory type {memory}"))
+    }
+
+    /// The execution component for `memory`.
+    #[inline]
+    pub fn executor(&self, memory: MemoryType) -> Result<&Arc<dyn Executor>> {
+        let found = self.executors[memory as usize].as_ref();
+        found.ok_or_else(|| error!(NotSupported, "no execution component serves memory type {memory}"))
+    }
+
+    /// The type of the memory at `address`. What no device claims is host memory.
+    #[inline]
+    pub fn identify(&self, address: usize) -> MemoryType {
+        let devices = self.memories[MemoryType::Host as usize + 1..].iter().flatten();
+        devices.into_iter().find_map(|device| device.identify(address)).unwrap_or(MemoryType::Host)
+    }
+}

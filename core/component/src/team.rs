@@ -1,0 +1,44 @@
+//! Teams as components see them.
+
+/// A position in a team, from 0.
+pub type Rank = u32;
+
+/// A process or thread that a context has met: a dense index that is local to that context.
+pub type PeerId = u32;
+
+/// A team in a context: a dense local index, reused once the team is destroyed.
+pub type TeamId = u32;
+
+/// A collective in a context: a dense local index, reused once the task is finalized.
+pub type TaskId = u32;
+
+/// All that selection knows about a team. It is equal on every member.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
+#[repr(C)]
+pub struct TeamShape {
+    /// The number of ranks.
+    pub size: Rank,
+    /// The number of nodes, a node being the ranks that can share memory.
+    pub nodes: u32,
+    /// The most ranks on one node.
+    pub max_per_node: u32,
+    /// Whether some member's machine has more ranks than usable cores.
+    pub crowded: bool,
+}
+
+/// A team: who is in it, and where this rank stands.
+#[derive(Clone, Copy, Debug)]
+pub struct TeamInfo<'a> {
+    /// The local handle.
+    pub id: TeamId,
+    /// Equal on all members, and never shared with another team, past or present.
+    pub incarnation: u64,
+    /// This rank.
+    pub rank: Rank,
+    /// What selection went by.
+    pub shape: TeamShape,
+    /// The peer behind each rank.
+    pub peers: &'a [PeerId],
+    /// The node of each rank, numbered from 0 in order of first appearance.
+    pub nodes: &'a [u32],
+}

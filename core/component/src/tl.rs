@@ -1,0 +1,134 @@
+//! Transport layers: collectives on one team over one kind of link.
+
+use crate::{
+    AlgorithmId, CallName, Collective, Devices, Error, Manifest, Offer, PeerId, Result, Settings, TaskId,
+    TeamId, TeamInfo, TeamShape,
+};
+
+/// Bits whose meaning is the TL's own. A bit is set for a team only if every rank reported it.
+pub type Capabilities = u64;
+
+/// A registered transport layer.
+pub trait TransportLayer: Sync {
+    /// Its description.
+    fn manifest(&self) -> Manifest;
+
+    /// Its bids for a team; none if it cannot serve it. Every rank must get the same answer, so
+    /// this depends on nothing but its arguments.
+    fn offers(&self, shape: &TeamShape, capabilities: Capabilities, settings: &Settings) -> Vec<Offer>;
+
+    /// Starts it for one context. `NotSupported` quietly leaves it out; other errors are logged.
+    fn open(&self, setup: &Setup<'_>) -> Result<Box<dyn Transport>>;
+}
+
+/// What a CL or TL is given when it opens.
+#[derive(Clone, Copy)]
+pub struct Setup<'a> {
+    /// The random identity of this context, the same as in its own [`Peer`].
+    pub endpoint: u64,
+    /// The component's settings.
+    pub settings: &'a Settings,
+    /// The MCs and ECs.
+    pub devices: &'a Devices,
+}
+
+/// A context as a TL meets it.
+#[derive(Clone, Copy, Debug)]
+pub struct Peer<'a> {
+    /// What teams will call it. The context itself is always peer 0.
+    pub id: PeerId,
+    /// Its random identity.
+    pub endpoint: u64,
+    /// Whether it is on this node.
+    pub is_local: bool,
+    /// Its host name, for messages.
+    pub host: &'a str,
+    /// Its process id on that host, for messages.
+    pub pid: u32,
+    /// What its [`Transport::address`] gave.
+    pub address: &'a [u8],
+}
+
+/// How a post ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Posted {
+    /// The collective is complete, and no [`Completion`] follows.
+    Complete,
+    /// One [`Completion`] follows from `progress`.
+    Running,
+}
+
+/// Whether a call to `progress` moved anything. The core gives up the core when nothing does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Activity {
+    Idle,
+    Moved,
+}
+
+/// The end of a running task.
+#[derive(Debug)]
+pub struct Completion {
+    /// The task.
+    pub task: TaskId,
+    /// Why it failed, if it did.
+    pub error: Option<Error>,
+}
+
+/// A transport layer within one context. The core never calls it from two threads at once.
+///
+/// Contexts meet in groups: at creation, and when a team brings in strangers. Each member calls
+/// `connect`, then `poll_connect` until all members have seen it return true, then
+/// `finish_connect`. An error on any member drops the TL for that group on all of them.
+///
+/// No call may block. A task ends only once nothing can touch its buffers and no peer needs more
+/// progress from this rank, because `progress` is called only while a task of this TL runs.
+pub trait Transport: Send {
+    /// What peers need in order to reach this context. It travels over the out-of-band channel.
+    fn address(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    /// Meets a group, which includes this context and may include peers met before.
+    fn connect(&mut self, _group: &[Peer<'_>]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Advances set-up, and says whether this rank has done all that the others wait for.
+    fn poll_connect(&mut self) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Completes set-up with the group's members, and reports what works on this rank.
+    fn finish_connect(&mut self, _group: &[PeerId]) -> Result<Capabilities> {
+        Ok(0)
+    }
+
+    /// Notes a team, before its first task on this TL. It must not communicate.
+    fn create_team(&mut self, team: &TeamInfo<'_>, capabilities: Capabilities) -> Result<()>;
+
+    /// Forgets a team that has no tasks left.
+    fn destroy_team(&mut self, team: TeamId);
+
+    /// Prepares `task`, copying what it needs from `call`. `NotSupported` passes the call to the
+    /// next candidate, and must be decided alike on every rank.
+    fn init(
+        &mut self,
+        task: TaskId,
+        team: TeamId,
+        algorithm: AlgorithmId,
+        call: &Collective<'_>,
+    ) -> Result<()>;
+
+    /// Starts a task that is not running. After an error no [`Completion`] follows.
+    fn post(&mut self, task: TaskId, name: CallName) -> Result<Posted>;
+
+    /// Advances every running task, and appends those that ended.
+    fn progress(&mut self, ended: &mut Vec<Completion>) -> Activity;
+
+    /// Gives up a running task. Its [`Completion`] follows, with `reason`, without help from peers.
+    fn abort(&mut self, task: TaskId, reason: Error);
+
+    /// Forgets a task that is not running.
+    fn finalize(&mut self, task: TaskId);
+}

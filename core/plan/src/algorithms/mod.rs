@@ -1,0 +1,3 @@
+//! The algorithms, one family a file.
+
+pub(crate) mod one_shot;

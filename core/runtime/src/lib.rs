@@ -1,0 +1,4 @@
+//! Collective communication.
+
+#[doc(hidden)]
+pub mod registry;
