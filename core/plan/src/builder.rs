@@ -44,14 +44,33 @@ impl Builder {
         self.plan
     }
 
+    /// Cuts the vector of an allreduce, reduce or bcast into `blocks` blocks.
+    pub(crate) fn cut_into(&mut self, blocks: u32) {
+        self.plan.blocks = blocks;
+    }
+
+    /// Block `block`, kept in scratch slot `slot`.
+    pub(crate) fn scratch(&mut self, slot: u32, block: u32) -> Place {
+        self.plan.scratch = self.plan.scratch.max(slot + 1);
+        Place { storage: Storage::Scratch(slot), block }
+    }
+
+    pub(crate) fn is_root(&self) -> bool {
+        self.params.rank == self.params.root
+    }
+
     /// Every other rank, starting from the next, so that no rank is everyone's first.
-    pub(crate) fn others(&self) -> impl Iterator<Item = Rank> + use<> {
+    pub(crate) fn others(&self) -> impl DoubleEndedIterator<Item = Rank> + use<> {
         let Params { rank, size, .. } = self.params;
         (1..size).map(move |distance| (rank + distance) % size)
     }
 
-    /// Sends `blocks` to each rank in `to`.
-    pub(crate) fn send(
+    pub(crate) fn send(&mut self, to: Rank, blocks: impl IntoIterator<Item = Place>) {
+        self.multicast([to], blocks);
+    }
+
+    /// Sends `blocks` to each rank in `to`, if there is any.
+    pub(crate) fn multicast(
         &mut self,
         to: impl IntoIterator<Item = Rank>,
         blocks: impl IntoIterator<Item = Place>,
@@ -59,6 +78,18 @@ impl Builder {
         let to = Vec::from_iter(to);
         if !to.is_empty() {
             self.plan.steps.push(Step::Send { to, blocks: Vec::from_iter(blocks) });
+        }
+    }
+
+    pub(crate) fn receive(&mut self, from: Rank, blocks: impl IntoIterator<Item = Place>) {
+        self.plan.steps.push(Step::Receive { from, blocks: Vec::from_iter(blocks) });
+    }
+
+    /// Copies this rank's own block from the input to the output, unless they are one memory.
+    pub(crate) fn keep_own_block(&mut self) {
+        let Params { rank, in_place, .. } = self.params;
+        if !in_place {
+            self.plan.steps.push(Step::Copy { dst: vec![output(rank)], src: vec![input(rank)] });
         }
     }
 

@@ -13,4 +13,4 @@ mod table;
 
 pub use builder::{Builder, Params};
 pub use step::{Place, Plan, Source, Step, Storage};
-pub use table::{ALGORITHMS, Algorithm};
+pub use table::{ALGORITHMS, Algorithm, find};

@@ -1,3 +1,5 @@
 //! The algorithms, one family a file.
 
-pub(crate) mod one_shot;
+pub(crate) mod linear;
+pub(crate) mod star;
+pub(crate) mod two_shot;
