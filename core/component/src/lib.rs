@@ -33,7 +33,7 @@ pub use inventory;
 pub use manifest::{AlgorithmId, AlgorithmInfo, Component, Kind, Manifest};
 pub use mc::{Allocation, Devices, Memory, MemoryComponent, MemoryType, MemoryTypes};
 pub use offer::{Offer, Score};
-pub use setting::{Setting, SettingType, Settings};
+pub use setting::{FragmentOrder, Fragments, Pipeline, Ranged, Setting, SettingType, Settings};
 pub use span::{HostBuffer, Span};
 pub use team::{PeerId, Rank, TaskId, TeamId, TeamInfo, TeamShape};
 pub use tl::{Activity, Capabilities, Completion, Peer, Posted, Setup, Transport, TransportLayer};
