@@ -1,4 +1,10 @@
 //! Collective communication.
 
 #[doc(hidden)]
+pub mod log;
+#[doc(hidden)]
 pub mod registry;
+#[doc(hidden)]
+pub mod select;
+#[doc(hidden)]
+pub mod settings;

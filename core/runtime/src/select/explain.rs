@@ -1,0 +1,229 @@
+//! Accounts of a selection, read from the maps that the library itself uses.
+
+use std::fmt;
+
+use serde::Serialize;
+use strum::VariantArray;
+use tutti_component::{CollType, MemoryType, Score};
+
+use super::bidder::Profile;
+use super::{Candidate, ScoreMap, Selection};
+use crate::settings::Origin;
+use crate::settings::tune::{score_text, size_text};
+
+/// What would run one call, and why.
+#[derive(Clone, Debug, Serialize)]
+pub struct Explanation {
+    /// The collective.
+    pub collective: CollType,
+    /// The memory type that selection goes by.
+    pub memory: MemoryType,
+    /// The size that selection goes by.
+    pub bytes: usize,
+    /// The choice among the CLs.
+    pub layer: Choice,
+    /// The choice among the TLs, which counts when the CL runs the call on the whole team.
+    pub transport: Choice,
+}
+
+/// The outcome among the components of one kind.
+#[derive(Clone, Debug, Serialize)]
+pub struct Choice {
+    /// The first to be asked, if any serves the call.
+    pub winner: Option<Bid>,
+    /// The fallbacks in order, then the components that are out of the running.
+    pub rivals: Vec<Rival>,
+}
+
+/// A candidate, by name.
+#[derive(Clone, Debug, Serialize)]
+pub struct Bid {
+    /// Such as `tl/shm`.
+    pub component: String,
+    /// The algorithm, if the component names its algorithms.
+    pub algorithm: Option<&'static str>,
+    /// The score; 0 for a component that is out of the running.
+    pub score: Score,
+    /// The user's rule or variable behind it; `None` for what is built in.
+    pub rule: Option<Origin>,
+}
+
+/// A candidate or a component that did not win.
+#[derive(Clone, Debug, Serialize)]
+pub struct Rival {
+    /// Who it is.
+    #[serde(flatten)]
+    pub bid: Bid,
+    /// Why it lost.
+    pub reason: String,
+}
+
+impl Selection {
+    /// Explains a call whose size is [`Collective::bytes`](tutti_component::Collective::bytes).
+    pub fn explain(&self, collective: CollType, memory: MemoryType, bytes: usize) -> Explanation {
+        let memory = if collective.is_signal() { MemoryType::Host } else { memory };
+        let bytes = if is_sized(collective) { bytes } else { 0 };
+        let [layer, transport] =
+            [&self.layers, &self.transports].map(|map| map.choice(collective, memory, bytes));
+        Explanation { collective, memory, bytes, layer, transport }
+    }
+}
+
+/// Whether ranks share a size to select by.
+fn is_sized(collective: CollType) -> bool {
+    !collective.is_signal() && !collective.has_private_counts()
+}
+
+impl ScoreMap {
+    fn bid(&self, candidate: &Candidate) -> Bid {
+        let profile = &self.profiles[usize::from(candidate.component)];
+        let algorithm =
+            profile.algorithms.get(usize::from(candidate.algorithm)).filter(|_| candidate.score > 0);
+        let rule = candidate.rule.map(|index| profile.rules[usize::from(index)].clone());
+        Bid { component: profile.to_string(), algorithm: algorithm.copied(), score: candidate.score, rule }
+    }
+
+    fn choice(&self, collective: CollType, memory: MemoryType, bytes: usize) -> Choice {
+        let winner = self.candidates(collective, memory, bytes).first();
+        let listed = self.with_withdrawn(collective, memory, bytes);
+        let beaten = listed.iter().skip(winner.iter().count()).map(|rival| {
+            let reason = match winner.filter(|_| rival.score > 0) {
+                None => "a rule turns it off here",
+                Some(winner) if winner.component == rival.component && winner.rule != rival.rule => {
+                    "the rule names another algorithm"
+                }
+                Some(winner) if winner.score > rival.score => "its score is lower",
+                Some(winner) if winner.component == rival.component => "it is the winner's fallback",
+                Some(_) => "a tie goes to the component listed first",
+            };
+            Rival { bid: self.bid(rival), reason: reason.into() }
+        });
+        let absent = (0..)
+            .zip(&self.profiles)
+            .filter(|(index, _)| listed.iter().all(|other| other.component != *index));
+        let absent = absent.map(|(_, profile)| Rival {
+            bid: Bid {
+                component: profile.to_string(),
+                algorithm: None,
+                score: 0,
+                rule: profile.exclusion.clone(),
+            },
+            reason: profile.absence(collective, memory),
+        });
+        Choice { winner: winner.map(|winner| self.bid(winner)), rivals: beaten.chain(absent).collect() }
+    }
+
+    /// The winner for each range of sizes that has one.
+    fn winners(&self, collective: CollType, memory: MemoryType) -> String {
+        let mut spans: Vec<(usize, usize, Option<&Candidate>)> = Vec::new();
+        for range in
+            self.ranges(collective, memory).filter(|range| is_sized(collective) || *range.start() == 0)
+        {
+            let winner = self.candidates(collective, memory, *range.start()).first();
+            match spans.last_mut() {
+                Some((_, last, before)) if *before == winner => *last = *range.end(),
+                _ => spans.push((*range.start(), *range.end(), winner)),
+            }
+        }
+        let spelt = spans.into_iter().filter_map(|(first, last, winner)| {
+            let sizes = if is_sized(collective) {
+                format!("{}-{} ", size_text(first), size_text(last))
+            } else {
+                String::new()
+            };
+            Some(format!("{sizes}{}", self.bid(winner?)))
+        });
+        spelt.collect::<Vec<_>>().join(" | ")
+    }
+}
+
+impl Profile {
+    fn absence(&self, collective: CollType, memory: MemoryType) -> String {
+        let offered = self.offered[collective as usize];
+        if self.exclusion.is_some() {
+            "a setting leaves it out".into()
+        } else if self.offered.iter().all(|types| types.0 == 0) {
+            "it does not serve such a team".into()
+        } else if offered.0 == 0 {
+            format!("it does not offer {collective} on such a team")
+        } else if offered.contains(memory) {
+            format!("it does not offer {collective} at this size")
+        } else {
+            format!("it does not offer {collective} on {memory} memory")
+        }
+    }
+}
+
+impl fmt::Display for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.kind, self.name)
+    }
+}
+
+impl fmt::Display for Bid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.component)?;
+        if let Some(algorithm) = self.algorithm {
+            write!(f, " @{algorithm}")?;
+        }
+        if self.score > 0 {
+            write!(f, " score {}", score_text(self.score))?;
+        }
+        self.rule.iter().try_for_each(|rule| write!(f, " ({rule})"))
+    }
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.collective)?;
+        if is_sized(self.collective) {
+            write!(f, " of {} bytes", self.bytes)?;
+        }
+        write!(f, " on {} memory", self.memory)?;
+        for (kind, choice) in [("CL", &self.layer), ("TL", &self.transport)] {
+            match &choice.winner {
+                Some(winner) if winner.rule.is_some() => write!(f, "\n{kind}: {winner}")?,
+                Some(winner) => write!(f, "\n{kind}: {winner} (built in)")?,
+                None => write!(f, "\n{kind}: none")?,
+            }
+            choice
+                .rivals
+                .iter()
+                .try_for_each(|rival| write!(f, "\n  not {}: {}", rival.bid, rival.reason))?;
+        }
+        Ok(())
+    }
+}
+
+/// The winners by size. Collectives and memory types that have the same ones share a line.
+impl fmt::Display for ScoreMap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let by_collective = CollType::VARIANTS.iter().flat_map(|&collective| {
+            let memories = MemoryType::VARIANTS
+                .iter()
+                .filter(|&&memory| !collective.is_signal() || memory == MemoryType::Host);
+            let rows = grouped(memories.map(|&memory| (memory, self.winners(collective, memory))));
+            let served = rows.into_iter().filter(|(_, winners)| !winners.is_empty());
+            served.map(move |(memories, winners)| (collective, format!("on {memories}: {winners}")))
+        });
+        grouped(by_collective).iter().try_for_each(|(collectives, rest)| writeln!(f, "{collectives} {rest}"))
+    }
+}
+
+/// Each distinct text once, after a comma list of the names that have it.
+fn grouped(rows: impl Iterator<Item = (impl fmt::Display, String)>) -> Vec<(String, String)> {
+    let mut groups: Vec<(String, String)> = Vec::new();
+    for (name, text) in rows {
+        match groups.iter_mut().find(|(_, known)| *known == text) {
+            Some((names, _)) => *names += &format!(",{name}"),
+            None => groups.push((name.to_string(), text)),
+        }
+    }
+    groups
+}
+
+impl fmt::Display for Selection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.layers, self.transports)
+    }
+}

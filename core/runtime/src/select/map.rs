@@ -1,0 +1,149 @@
+//! The table from a call to its candidates.
+
+use std::cmp::Reverse;
+use std::ops::RangeInclusive;
+
+use strum::{EnumCount, VariantArray};
+use tutti_component::{AlgorithmId, CollType, MemoryType, Score};
+
+use super::bidder::{Bidder, Bids, Profile};
+
+/// A component and algorithm that may run a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Candidate {
+    /// An index into the slice that the map was made from.
+    pub component: u16,
+    /// The algorithm to ask it for.
+    pub algorithm: AlgorithmId,
+    /// Its bid.
+    pub score: Score,
+    /// The component's rule behind it, unless it is a built-in offer.
+    pub(super) rule: Option<u16>,
+}
+
+/// Sizes that have the same candidates, from the end of the band before.
+#[derive(Clone, Copy, Debug)]
+struct Band {
+    last_byte: usize,
+    start: u32,
+    live: u16,
+    /// The live candidates, and after them those that a rule withdrew.
+    all: u16,
+}
+
+/// The candidates among the CLs, or among the TLs, for every call on one shape of team.
+#[derive(Clone, Debug)]
+pub struct ScoreMap {
+    /// Where each run of bands starts. A run ends with a band that reaches `usize::MAX`.
+    runs: [[u32; MemoryType::COUNT]; CollType::COUNT],
+    bands: Vec<Band>,
+    candidates: Vec<Candidate>,
+    pub(super) profiles: Vec<Profile>,
+}
+
+impl ScoreMap {
+    /// The best candidate for a call, then its fallbacks. `bytes` is
+    /// [`Collective::bytes`](tutti_component::Collective::bytes).
+    #[inline]
+    pub fn candidates(&self, collective: CollType, memory: MemoryType, bytes: usize) -> &[Candidate] {
+        let band = self.band(collective, memory, bytes);
+        &self.candidates[band.start as usize..][..band.live.into()]
+    }
+
+    /// The candidates, and after them those that a rule withdrew.
+    pub(super) fn with_withdrawn(
+        &self,
+        collective: CollType,
+        memory: MemoryType,
+        bytes: usize,
+    ) -> &[Candidate] {
+        self.listed(self.band(collective, memory, bytes))
+    }
+
+    /// The ranges of sizes within which the candidates stay the same, in rising order.
+    pub fn ranges(
+        &self,
+        collective: CollType,
+        memory: MemoryType,
+    ) -> impl Iterator<Item = RangeInclusive<usize>> {
+        let from = move |first| first..=self.band(collective, memory, first).last_byte;
+        std::iter::successors(Some(from(0)), move |before| before.end().checked_add(1).map(from))
+    }
+
+    #[inline]
+    fn band(&self, collective: CollType, memory: MemoryType, bytes: usize) -> &Band {
+        let mut index = self.runs[collective as usize][memory as usize] as usize;
+        while self.bands[index].last_byte < bytes {
+            index += 1;
+        }
+        &self.bands[index]
+    }
+
+    fn listed(&self, band: &Band) -> &[Candidate] {
+        &self.candidates[band.start as usize..][..band.all.into()]
+    }
+
+    pub(super) fn new(bidders: Vec<Bidder>) -> Self {
+        let mut map = Self {
+            runs: Default::default(),
+            bands: Vec::new(),
+            candidates: Vec::new(),
+            profiles: Vec::new(),
+        };
+        for &collective in CollType::VARIANTS {
+            let bids: Vec<_> = bidders.iter().map(|bidder| bidder.of(collective)).collect();
+            let ranges: Vec<_> = bids.iter().flat_map(Bids::ranges).collect();
+            for (index, &memory) in MemoryType::VARIANTS.iter().enumerate() {
+                // Memory types that no offer or rule tells apart share one run.
+                let twin = MemoryType::VARIANTS[..index].iter().position(|&earlier| {
+                    ranges.iter().all(|(types, ..)| types.contains(earlier) == types.contains(memory))
+                });
+                map.runs[collective as usize][index] = match twin {
+                    Some(twin) => map.runs[collective as usize][twin],
+                    None => {
+                        let relevant = ranges.iter().filter(|(types, ..)| types.contains(memory));
+                        // A boundary that two rules share may go to either, so it is a band of its own.
+                        let ends = relevant.flat_map(|&(_, first, last)| {
+                            [first.saturating_sub(1), first, last.saturating_sub(1), last]
+                        });
+                        map.push_run(&bids, memory, ends.collect())
+                    }
+                };
+            }
+        }
+        map.bands.shrink_to_fit();
+        map.candidates.shrink_to_fit();
+        map.profiles = bidders.into_iter().map(|bidder| bidder.profile).collect();
+        map.profiles.shrink_to_fit();
+        map
+    }
+
+    /// Adds the bands of one collective and memory type, which can end only at `ends`.
+    fn push_run(&mut self, bids: &[Bids<'_>], memory: MemoryType, mut ends: Vec<usize>) -> u32 {
+        ends.push(usize::MAX);
+        ends.sort_unstable();
+        ends.dedup();
+        let run = self.bands.len();
+        for last_byte in ends {
+            let start = self.candidates.len();
+            for (component, bids) in (0..).zip(bids) {
+                bids.append(component, memory, last_byte, &mut self.candidates);
+            }
+            self.candidates[start..].sort_by_key(|candidate| Reverse(candidate.score));
+            let list = &self.candidates[start..];
+            if self.bands[run..].last().is_some_and(|before| self.listed(before) == list) {
+                self.candidates.truncate(start);
+                self.bands.last_mut().expect("it was just compared").last_byte = last_byte;
+            } else {
+                let live = list.partition_point(|candidate| candidate.score > 0);
+                self.bands.push(Band {
+                    last_byte,
+                    start: start as u32,
+                    live: live as u16,
+                    all: list.len() as u16,
+                });
+            }
+        }
+        run as u32
+    }
+}

@@ -1,0 +1,63 @@
+//! The settings of the core, and those that the core reads for every component.
+
+use tutti_component::Setting;
+use tutti_component::SettingType::{Choice, Flag, Number, Text};
+
+/// Declares each setting as a constant, documented by its help, and lists them all in `$all`.
+macro_rules! settings {
+    ($(#[$doc:meta])* $all:ident; $($name:ident: $type:expr, $default:expr, $help:literal $(, $mark:ident)?;)+) => {
+        $(
+            #[doc = $help]
+            pub const $name: Setting = Setting::new(stringify!($name), $type, $default, $help)$(.$mark())?;
+        )+
+        $(#[$doc])*
+        pub const $all: &[Setting] = &[$($name),+];
+    };
+}
+
+const LEVELS: &[&str] =
+    &["fatal", "error", "warn", "diag", "info", "debug", "trace", "req", "data", "async", "func", "poll"];
+
+// A row is `NAME: type, default, help;`, with `, shared` after the help if ranks must agree on it.
+settings! {
+    /// The settings that are `UCC_` and their name.
+    ALL;
+    CLS: Text, "all", "The collective layers to use: `all`, a comma list, or `^` and a list to leave out.";
+    TLS: Text, "all", "The transport layers to use: `all`, a comma list, or `^` and a list to leave out.";
+    CL_BASIC_TLS: Text, "", "Another name for `UCC_TLS`, which it outranks.";
+    MODULES: Text, "all", "The plugins to load, as a list of names such as `tl/ucp`, or `cuda` for every kind.";
+    PLUGIN_PATH: Text, "", "More directories to search for plugins, separated by colons.";
+    CONFIG_FILE: Text, "auto", "The settings file. Empty reads none.";
+    LOG_LEVEL: Choice(LEVELS), "warn", "How much to log.";
+    LOG_FILE: Text, "stderr", "Where to log: `stderr`, `stdout`, or a file, with `%h` for the host and `%p` for the process id.";
+    COLL_TRACE: Choice(LEVELS), "warn", "How much to log about each collective, from `diag` up, whatever the log level.";
+}
+
+settings! {
+    /// The settings that every CL and TL has, beside the `LOG_LEVEL` that every component has.
+    OF_LAYERS;
+    TUNE: Text, "", "Rules that change its scores and algorithms. Exactly `0` turns it off.", shared;
+    USE_TUNING: Flag, "y", "Whether the sections of the settings file apply to it.";
+    MIN_TEAM_SIZE: Number { min: 0, max: u32::MAX as u64 }, "auto", "The smallest team that it serves.", shared;
+}
+
+/// UCC's log levels, from the quietest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum Level {
+    Fatal,
+    Error,
+    Warn,
+    Diag,
+    Info,
+    Debug,
+    /// Also each of UCC's levels beyond it.
+    Trace,
+}
+
+impl Level {
+    pub(super) fn named(canonical: &str) -> Self {
+        canonical.parse().unwrap_or(Self::Trace)
+    }
+}

@@ -1,0 +1,125 @@
+//! Listings of the settings, made from their declarations.
+
+use std::fmt::Write;
+
+use tutti_component::{Setting, SettingType};
+
+use super::core::{CLS, LOG_LEVEL, OF_LAYERS};
+use super::owner::Owner;
+use super::value::size_text;
+use super::{Config, stock};
+use crate::registry::{self, Entry};
+
+/// Which settings to list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// Those of `ucc_lib_config_print`.
+    Library,
+    /// Those of `ucc_context_config_print`: all the others.
+    Context,
+    /// Both.
+    All,
+}
+
+/// What to say of them: UCC's four print flags.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Detail {
+    /// A `NAME=value` line for each.
+    pub values: bool,
+    /// A heading for the core and for each component.
+    pub header: bool,
+    /// Comments with the help and the syntax.
+    pub help: bool,
+    /// UCC's context keys too, which have no effect.
+    pub hidden: bool,
+}
+
+impl Detail {
+    /// From a `ucc_config_print_flags_t`.
+    pub const fn from_flags(flags: u32) -> Self {
+        Self { values: flags & 1 != 0, header: flags & 2 != 0, help: flags & 4 != 0, hidden: flags & 8 != 0 }
+    }
+}
+
+impl Config {
+    /// The settings with their present values, in the form of a `ucc.conf`.
+    pub fn describe(&self, scope: Scope, detail: Detail) -> String {
+        let mut text = String::new();
+        let entries = if scope == Scope::Library { &[] } else { registry::components() };
+        for owner in Owner::all(entries) {
+            if detail.header {
+                let title = owner.entry.map_or("core".into(), Entry::to_string);
+                _ = writeln!(text, "#\n# Settings of {title}\n#");
+            }
+            let hidden = stock::CONTEXT_KEYS.iter().filter(|_| detail.hidden && owner.entry.is_none());
+            for setting in owner.settings().chain(hidden) {
+                let is_librarys = owner.entry.is_none() && setting.name == CLS.name;
+                if detail.values && (scope == Scope::All || is_librarys == (scope == Scope::Library)) {
+                    self.describe_one(&mut text, &owner, setting, detail);
+                }
+            }
+        }
+        text
+    }
+
+    fn describe_one(&self, text: &mut String, owner: &Owner<'_>, setting: &Setting, detail: Detail) {
+        if detail.help {
+            _ = writeln!(text, "\n# {}\n# Takes: {}", setting.help, syntax(setting.value_type));
+        }
+        let value = self.value(owner, setting, None);
+        let value = shown(setting, value.as_deref().unwrap_or(setting.default));
+        // The file cannot set another library's variable.
+        let lead = match self.prefix() {
+            _ if setting.foreign => "# ".into(),
+            Some(prefix) => format!("{prefix}_"),
+            None => String::new(),
+        };
+        _ = writeln!(text, "{lead}{}={value}", owner.variable(setting));
+    }
+
+    /// The manual's table of a component's own settings. With `None`, of the core's and of those
+    /// that components have by their kind.
+    pub fn markdown_table(entry: Option<&Entry>) -> String {
+        let owner = entry.map_or(Owner::CORE, Owner::of);
+        let own = owner.own_settings().iter().map(|setting| (owner.variable(setting), setting));
+        let common = [LOG_LEVEL].iter().chain(OF_LAYERS).filter(|_| entry.is_none());
+        let common = common.map(|setting| (format!("UCC_<KIND>_<NAME>_{}", setting.name), setting));
+        let mut table = String::from("| Variable | Takes | Default | Meaning |\n|---|---|---|---|\n");
+        for (variable, setting) in own.chain(common) {
+            let default = Some(shown(setting, setting.default)).filter(|default| !default.is_empty());
+            let default = default.map_or(String::new(), |default| format!("`{default}`"));
+            let agreement = if setting.shared { " Equal on all ranks." } else { "" };
+            let help = format!("{}{agreement}", setting.help);
+            let cells = [format!("`{variable}`"), syntax(setting.value_type), default, help];
+            _ = writeln!(table, "| {} |", cells.map(|cell| cell.replace('|', "\\|")).join(" | "));
+        }
+        table
+    }
+}
+
+fn shown(setting: &Setting, value: &str) -> String {
+    match (setting.value_type, value.parse()) {
+        (SettingType::Bytes { .. }, Ok(bytes)) => size_text(bytes),
+        _ => value.replace(['\n', '\r'], " "),
+    }
+}
+
+fn syntax(value_type: SettingType) -> String {
+    let bounds = |min: u64, max: u64, spell: fn(u64) -> String| match (min, max >= u32::MAX.into()) {
+        (0, true) => String::new(),
+        (_, true) => format!(" from {}", spell(min)),
+        (_, false) => format!(" from {} to {}", spell(min), spell(max)),
+    };
+    let plain = |number: u64| number.to_string();
+    match value_type {
+        SettingType::Flag => "y or n".into(),
+        SettingType::Number { min, max } => format!("a number{}, or auto", bounds(min, max, plain)),
+        SettingType::Bytes { min, max } => {
+            format!("a size{}, or auto", bounds(min, max, |bytes| size_text(bytes as usize)))
+        }
+        SettingType::Choice(words) => words.join(", "),
+        SettingType::Ranged { min, max } => format!("a ranged value{}", bounds(min, max, plain)),
+        SettingType::Pipeline => "a pipeline value".into(),
+        _ => "text".into(),
+    }
+}

@@ -1,0 +1,110 @@
+//! `ucc.conf`: `NAME=value` lines, some of them under section headers.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+use std::sync::Arc;
+
+use super::assignment::{Assignment, Source};
+use super::section::Section;
+use super::spelling::{excerpt, quoted};
+
+/// The most bytes in a file. UCC's own has 7 KiB.
+const LARGEST: u64 = 1 << 20;
+
+/// The most lines that may be unreadable before the file is taken for something else.
+const MOST_BAD_LINES: usize = 20;
+
+#[derive(Default)]
+pub(super) struct Contents {
+    pub assignments: Vec<Assignment>,
+    pub problems: Vec<String>,
+}
+
+impl Contents {
+    fn refused(problem: String) -> Self {
+        Self { assignments: Vec::new(), problems: vec![problem] }
+    }
+}
+
+pub(super) fn read(path: &Path, prefix: Option<&str>) -> Contents {
+    let name = excerpt(&path.to_string_lossy());
+    match load(path) {
+        Ok(text) => parse(&text, &name, prefix),
+        Err(error) => Contents::refused(format!("cannot read the settings file {name}: {error}")),
+    }
+}
+
+fn load(path: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(LARGEST + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > LARGEST {
+        return Err(io::Error::other(format!("it is larger than {} MiB", LARGEST >> 20)));
+    }
+    // This follows a byte-order mark to UTF-16.
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
+
+fn parse(text: &str, file: &str, prefix: Option<&str>) -> Contents {
+    let mut contents = Contents::default();
+    // `Err` under a broken header, whose lines must not fall to the section before.
+    let mut section: Result<Option<Arc<Section>>, ()> = Ok(None);
+    let mut first_lines = HashMap::new();
+    let text = text.replace("\r\n", "\n");
+    for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
+        let line = line.split(';').next().unwrap_or_default().trim();
+        if line.is_empty() || line.starts_with('#') {
+            continue;
+        }
+        let place = format!("{file}:{number}");
+        let mut report = |problem: String, what: &str| {
+            contents.problems.push(format!("{place}: {problem}; the {what} is ignored"));
+        };
+        if line.starts_with('[') {
+            first_lines.clear();
+            let parsed = header(line).map_err(|problem| report(problem, "section"));
+            section = parsed.map(|section| Some(Arc::new(section)));
+        } else if let Ok(section) = &section {
+            let source = Source::File { place: place.clone(), section: section.clone() };
+            match assignment(line, prefix, source) {
+                Ok(None) => {}
+                Ok(Some(given)) => match *first_lines.entry(given.variable.clone()).or_insert(number) {
+                    first if first == number => contents.assignments.push(given),
+                    first => {
+                        report(format!("{} is already set on line {first}", excerpt(&given.variable)), "line")
+                    }
+                },
+                Err(problem) => report(problem, "line"),
+            }
+        }
+        if contents.problems.len() > MOST_BAD_LINES {
+            let first = &contents.problems[0];
+            return Contents::refused(format!(
+                "{first}, and so is the file, as over {MOST_BAD_LINES} lines are wrong"
+            ));
+        }
+    }
+    contents
+}
+
+fn header(line: &str) -> Result<Section, String> {
+    match line[1..].split_once(']') {
+        Some((conditions, rest)) if rest.is_empty() || rest.trim().starts_with('#') => {
+            Section::parse(conditions)
+        }
+        _ => Err(format!("{} does not end with `]`", quoted(line))),
+    }
+}
+
+/// `None` for a variable under another client's prefix.
+fn assignment(line: &str, prefix: Option<&str>, source: Source) -> Result<Option<Assignment>, String> {
+    let (name, value) = line.split_once('=').ok_or_else(|| format!("{} is not NAME=value", quoted(line)))?;
+    let (name, value) =
+        (name.strip_prefix("export ").unwrap_or(name).trim().to_ascii_uppercase(), value.trim());
+    let unquoted = ['"', '\''].into_iter().find_map(|quote| value.strip_prefix(quote)?.strip_suffix(quote));
+    match Assignment::new(prefix, &name, unquoted.unwrap_or(value), source) {
+        None if !name.contains("_UCC_") => Err(format!("{} does not start with UCC_", quoted(&name))),
+        given => Ok(given),
+    }
+}

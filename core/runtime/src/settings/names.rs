@@ -1,0 +1,56 @@
+//! Lists of components: `all`, `shm,tcp` or `^nccl,sharp`.
+
+use std::fmt;
+
+use tutti_component::Kind;
+
+use super::{spelling, stock};
+use crate::registry::Entry;
+
+pub(super) struct NameList {
+    excludes: bool,
+    names: Vec<String>,
+}
+
+impl NameList {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let (excludes, list) = text.strip_prefix('^').map_or((false, text), |list| (true, list));
+        let names = list.split(',').map(str::trim).filter(|name| !name.is_empty());
+        let names: Vec<_> = names.map(str::to_ascii_lowercase).collect();
+        if names.iter().any(|name| name.contains('^')) {
+            return Err("`^` may stand only at the start, where it covers the whole list".into());
+        }
+        if names.is_empty() {
+            return Err("the list names nothing".into());
+        }
+        Ok(Self { excludes, names })
+    }
+
+    pub fn allows(&self, kind: Kind, name: &str) -> bool {
+        self.names.iter().any(|listed| listed == "all" || bare(kind, listed) == name) != self.excludes
+    }
+
+    /// Refuses a name that belongs neither to one of `entries` nor to a component that is
+    /// merely absent here.
+    pub fn check<'a>(&self, kind: Kind, entries: impl IntoIterator<Item = &'a Entry>) -> Result<(), String> {
+        let present =
+            entries.into_iter().filter(|entry| entry.kind() == kind).map(|entry| entry.manifest.name);
+        let known: Vec<_> = present.chain(stock::components(kind).iter().copied()).chain(["all"]).collect();
+        match self.names.iter().find(|name| !known.contains(&bare(kind, name))) {
+            Some(name) => Err(spelling::unknown(&kind.to_string().to_uppercase(), name, known)),
+            None => Ok(()),
+        }
+    }
+}
+
+/// `shm` for `tl/shm` and `tl_shm`.
+fn bare(kind: Kind, listed: &str) -> &str {
+    let qualified = listed.split_once(['/', '_']).filter(|(word, _)| word.parse() == Ok(kind));
+    qualified.map_or(listed, |(_, name)| name)
+}
+
+impl fmt::Display for NameList {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", if self.excludes { "^" } else { "" }, self.names.join(","))
+    }
+}
