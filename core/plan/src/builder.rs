@@ -1,23 +1,15 @@
 //! The notation that algorithms are written in.
+//!
+//! An algorithm names only peers and block numbers. The builder knows where this rank holds each
+//! block: in the input at first, and once received or reduced, in the output if that has room for
+//! it and otherwise in scratch. It also adds the copies that the output still needs.
+//!
+//! Barrier, fanin and fanout drop the blocks of every message, so that they can run the
+//! algorithms of allreduce or allgather, reduce and bcast.
 
-use tutti_component::Rank;
+use tutti_component::{CollType, Rank};
 
-use crate::{Place, Plan, Source, Step, Storage};
-
-/// All that a plan depends on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Params {
-    /// The rank whose steps are wanted.
-    pub rank: Rank,
-    /// The number of ranks.
-    pub size: Rank,
-    /// The root, or 0.
-    pub root: Rank,
-    /// The fan-out of algorithms that have one, at least 2.
-    pub radix: u32,
-    /// Whether this rank works in place. Ranks may differ, so it never changes the messages.
-    pub in_place: bool,
-}
+use crate::{Params, Place, Plan, Source, Step, Storage, slots};
 
 /// Block `block` of the input.
 pub(crate) fn input(block: u32) -> Place {
@@ -30,17 +22,32 @@ pub(crate) fn output(block: u32) -> Place {
 }
 
 /// Collects one rank's steps.
-pub struct Builder {
-    pub(crate) params: Params,
+pub(crate) struct Builder {
+    pub(crate) team: Params,
+    collective: CollType,
+    /// Where the latest value of each block is.
+    held: Vec<Place>,
+    /// Every use of scratch has a slot of its own here, until `finish` shares them out.
     plan: Plan,
 }
 
 impl Builder {
-    pub(crate) fn new(params: Params) -> Self {
-        Self { params, plan: Plan { steps: Vec::new(), blocks: 1, bundle: 1, scratch: 0 } }
+    pub(crate) fn new(collective: CollType, team: Params) -> Self {
+        let start = if collective == CollType::Bcast { output } else { input };
+        // A double binary tree has two blocks even on one rank.
+        let held = (0..team.size.max(2)).map(start).collect();
+        Self { team, collective, held, plan: Plan { steps: Vec::new(), blocks: 1, bundle: 1, scratch: 0 } }
     }
 
-    pub(crate) fn finish(self) -> Plan {
+    pub(crate) fn finish(mut self) -> Plan {
+        use CollType::*;
+        let blocks = match self.collective {
+            Barrier | Fanin | Fanout => 0,
+            Allreduce | Bcast | Reduce => self.plan.blocks,
+            _ => self.team.size,
+        };
+        (0..blocks).for_each(|block| self.deliver(block));
+        self.plan.scratch = slots::share(&mut self.plan.steps, self.plan.scratch);
         self.plan
     }
 
@@ -49,23 +56,14 @@ impl Builder {
         self.plan.blocks = blocks;
     }
 
-    /// Block `block`, kept in scratch slot `slot`.
-    pub(crate) fn scratch(&mut self, slot: u32, block: u32) -> Place {
-        self.plan.scratch = self.plan.scratch.max(slot + 1);
-        Place { storage: Storage::Scratch(slot), block }
+    /// Declares that some rank's message may carry `blocks` blocks. Every rank must say the same.
+    pub(crate) fn bundle(&mut self, blocks: u32) {
+        if !self.collective.is_signal() {
+            self.plan.bundle = self.plan.bundle.max(blocks);
+        }
     }
 
-    pub(crate) fn is_root(&self) -> bool {
-        self.params.rank == self.params.root
-    }
-
-    /// Every other rank, starting from the next, so that no rank is everyone's first.
-    pub(crate) fn others(&self) -> impl DoubleEndedIterator<Item = Rank> + use<> {
-        let Params { rank, size, .. } = self.params;
-        (1..size).map(move |distance| (rank + distance) % size)
-    }
-
-    pub(crate) fn send(&mut self, to: Rank, blocks: impl IntoIterator<Item = Place>) {
+    pub(crate) fn send(&mut self, to: Rank, blocks: impl IntoIterator<Item = u32>) {
         self.multicast([to], blocks);
     }
 
@@ -73,35 +71,119 @@ impl Builder {
     pub(crate) fn multicast(
         &mut self,
         to: impl IntoIterator<Item = Rank>,
-        blocks: impl IntoIterator<Item = Place>,
+        blocks: impl IntoIterator<Item = u32>,
     ) {
-        let to = Vec::from_iter(to);
+        let places = self.carried(blocks).map(|block| self.held[block as usize]).collect();
+        self.send_places(Vec::from_iter(to), places);
+    }
+
+    /// Replaces `blocks` with the next message from a rank.
+    pub(crate) fn receive(&mut self, from: Rank, blocks: impl IntoIterator<Item = u32>) {
+        let places = self.carried(blocks).map(|block| self.make_room(block)).collect();
+        self.receive_places(from, places);
+    }
+
+    /// Combines `blocks` with the next message from each of `peers`, in rank order.
+    pub(crate) fn reduce(
+        &mut self,
+        peers: impl IntoIterator<Item = Rank>,
+        blocks: impl IntoIterator<Item = u32>,
+    ) {
+        let mut peers = Vec::from_iter(peers);
+        if self.collective.is_signal() {
+            peers.into_iter().rev().for_each(|peer| self.receive(peer, []));
+        } else if !peers.is_empty() {
+            let (own, dst) =
+                blocks.into_iter().map(|block| (self.held[block as usize], self.make_room(block))).unzip();
+            peers.sort_unstable();
+            let mut sources = Vec::from_iter(peers.iter().copied().map(Source::Arriving));
+            sources.insert(peers.partition_point(|&peer| peer < self.team.rank), Source::Local(own));
+            self.plan.steps.push(Step::Reduce { dst, sources, is_final: false });
+        }
+    }
+
+    /// Says that the step just added, if it is a reduction, has taken in every rank's input.
+    pub(crate) fn mark_final(&mut self) {
+        if let Some(Step::Reduce { is_final, .. }) = self.plan.steps.last_mut() {
+            *is_final = true;
+        }
+    }
+
+    /// The steps that `algorithm` would add, for a caller that derives its own from them.
+    pub(crate) fn rehearse(&mut self, algorithm: impl FnOnce(&mut Self)) -> Vec<Step> {
+        let mut rehearsal = Self::new(self.collective, self.team);
+        algorithm(&mut rehearsal);
+        self.bundle(rehearsal.plan.bundle);
+        rehearsal.plan.steps
+    }
+
+    fn carried<I: IntoIterator<Item = u32>>(&self, blocks: I) -> impl Iterator<Item = u32> + use<I> {
+        blocks.into_iter().take(if self.collective.is_signal() { 0 } else { usize::MAX })
+    }
+
+    fn output_holds(&self, block: u32) -> bool {
+        use CollType::*;
+        match self.collective {
+            Gather | Gatherv | Reduce => self.team.rank == self.team.root,
+            ReduceScatter | ReduceScatterv | Scatter | Scatterv => block == self.team.rank,
+            _ => true,
+        }
+    }
+
+    /// Where the next value of `block` goes.
+    fn make_room(&mut self, block: u32) -> Place {
+        if self.output_holds(block) {
+            self.hold(block, output(block));
+        } else if self.held[block as usize].storage == Storage::Input {
+            self.held[block as usize] = self.scratch(block);
+        }
+        self.held[block as usize]
+    }
+
+    /// Brings `block` into the output, if it belongs there and is elsewhere.
+    fn deliver(&mut self, block: u32) {
+        let place = self.held[block as usize];
+        if self.output_holds(block) && place != output(block) {
+            if !(self.team.in_place && place == input(block)) {
+                self.plan.steps.push(Step::Copy { dst: vec![output(block)], src: vec![place] });
+            }
+            self.hold(block, output(block));
+        }
+    }
+}
+
+/// For algorithms that hold several ranks' values of one block at once, and so name the places.
+impl Builder {
+    /// Fresh scratch with the length of `block`.
+    pub(crate) fn scratch(&mut self, block: u32) -> Place {
+        self.plan.scratch += 1;
+        Place { storage: Storage::Scratch(self.plan.scratch - 1), block }
+    }
+
+    /// Says that the latest value of `block` is at `place`.
+    pub(crate) fn hold(&mut self, block: u32, place: Place) {
+        self.held[block as usize] = place;
+    }
+
+    pub(crate) fn send_places(&mut self, to: Vec<Rank>, blocks: Vec<Place>) {
         if !to.is_empty() {
-            self.plan.steps.push(Step::Send { to, blocks: Vec::from_iter(blocks) });
+            self.plan.steps.push(Step::Send { to, blocks });
         }
     }
 
-    pub(crate) fn receive(&mut self, from: Rank, blocks: impl IntoIterator<Item = Place>) {
-        self.plan.steps.push(Step::Receive { from, blocks: Vec::from_iter(blocks) });
+    pub(crate) fn receive_places(&mut self, from: Rank, blocks: Vec<Place>) {
+        use CollType::*;
+        // A rank that is about to wait has time to copy the block that it keeps.
+        if matches!(self.collective, Allgather | Allgatherv | Alltoall | Alltoallv | Gather | Gatherv) {
+            self.deliver(self.team.rank);
+        }
+        self.plan.steps.push(Step::Receive { from, blocks });
     }
 
-    /// Copies this rank's own block from the input to the output, unless they are one memory.
-    pub(crate) fn keep_own_block(&mut self) {
-        let Params { rank, in_place, .. } = self.params;
-        if !in_place {
-            self.plan.steps.push(Step::Copy { dst: vec![output(rank)], src: vec![input(rank)] });
-        }
-    }
-
-    /// Reduces `own` with the next message from every other rank, in rank order.
-    pub(crate) fn reduce_all(&mut self, dst: Place, own: Place) {
-        let Params { rank, size, in_place, .. } = self.params;
-        let source = |from| if from == rank { Source::Local(vec![own]) } else { Source::Arriving(from) };
-        if size > 1 {
-            let sources = (0..size).map(source).collect();
-            self.plan.steps.push(Step::Reduce { dst: vec![dst], sources, is_final: true });
-        } else if !in_place {
-            self.plan.steps.push(Step::Copy { dst: vec![dst], src: vec![own] });
-        }
+    /// Reduces every rank's input for `block`, all of them here, into the output.
+    pub(crate) fn reduce_places(&mut self, block: u32, inputs: impl IntoIterator<Item = Place>) {
+        let sources = inputs.into_iter().map(|place| Source::Local(vec![place])).collect();
+        let dst = vec![self.make_room(block)];
+        self.plan.steps.push(Step::Reduce { dst, sources, is_final: true });
     }
 }

@@ -2,15 +2,22 @@
 //!
 //! An algorithm is a pure function that lists one rank's [`Step`]s in terms of numbered blocks.
 //! It knows nothing of bytes, datatypes or links: the engine binds blocks to memory and runs the
-//! steps once for each segment of the data.
+//! steps once for each segment of the data. [`check`] proves the plans of a whole team correct.
 
 #![forbid(unsafe_code)]
 
 mod algorithms;
 mod builder;
+mod checker;
+mod params;
+mod reverse;
+mod row;
+mod slots;
 mod step;
 mod table;
 
-pub use builder::{Builder, Params};
+pub use checker::{Flaw, Rule, check};
+pub use params::Params;
+pub use row::Algorithm;
 pub use step::{Place, Plan, Source, Step, Storage};
-pub use table::{ALGORITHMS, Algorithm, find};
+pub use table::{ALGORITHMS, find};

@@ -1,84 +1,54 @@
 //! One round: every block goes straight to the ranks that need it.
 //!
-//! A rank's own copy comes between its sends and its receives, when it would otherwise wait.
+//! A rank sends to those after it and hears from those before it, nearest first, which is the
+//! order that their messages arrive in.
 
-use crate::builder::{Builder, Params, input, output};
+use crate::builder::Builder;
 
 pub(crate) fn allreduce(plan: &mut Builder) {
-    plan.multicast(plan.others(), [input(0)]);
-    plan.reduce_all(output(0), input(0));
-}
-
-pub(crate) fn reduce(plan: &mut Builder) {
-    if plan.is_root() {
-        plan.reduce_all(output(0), input(0));
-    } else {
-        plan.send(plan.params.root, [input(0)]);
-    }
+    plan.multicast(plan.team.others(), [0]);
+    plan.reduce(plan.team.others(), [0]);
+    plan.mark_final();
 }
 
 pub(crate) fn bcast(plan: &mut Builder) {
-    if plan.is_root() {
-        plan.multicast(plan.others(), [output(0)]);
+    let team = plan.team;
+    if team.rank == team.root {
+        plan.multicast(team.others(), [0]);
     } else {
-        plan.receive(plan.params.root, [output(0)]);
+        plan.receive(team.root, [0]);
     }
 }
 
-pub(crate) fn reduce_scatter(plan: &mut Builder) {
-    let rank = plan.params.rank;
-    plan.others().for_each(|peer| plan.send(peer, [input(peer)]));
-    plan.reduce_all(output(rank), input(rank));
+pub(crate) fn reduce(plan: &mut Builder) {
+    plan.reduce_along(bcast);
 }
 
 pub(crate) fn allgather(plan: &mut Builder) {
-    plan.multicast(plan.others(), [input(plan.params.rank)]);
-    collect(plan);
+    let team = plan.team;
+    plan.multicast(team.others(), [team.rank]);
+    team.others().rev().for_each(|peer| plan.receive(peer, [peer]));
+}
+
+pub(crate) fn reduce_scatter(plan: &mut Builder) {
+    plan.reduce_along(allgather);
 }
 
 pub(crate) fn alltoall(plan: &mut Builder) {
-    plan.others().for_each(|peer| plan.send(peer, [input(peer)]));
-    collect(plan);
-}
-
-pub(crate) fn gather(plan: &mut Builder) {
-    let Params { rank, root, .. } = plan.params;
-    if rank == root { collect(plan) } else { plan.send(root, [input(rank)]) }
+    let team = plan.team;
+    team.others().for_each(|peer| plan.send(peer, [peer]));
+    team.others().rev().for_each(|peer| plan.receive(peer, [peer]));
 }
 
 pub(crate) fn scatter(plan: &mut Builder) {
-    let Params { rank, root, .. } = plan.params;
-    if rank == root {
-        plan.others().for_each(|peer| plan.send(peer, [input(peer)]));
-        plan.keep_own_block();
+    let team = plan.team;
+    if team.rank == team.root {
+        team.others().for_each(|peer| plan.send(peer, [peer]));
     } else {
-        plan.receive(root, [output(rank)]);
+        plan.receive(team.root, [team.rank]);
     }
 }
 
-pub(crate) fn barrier(plan: &mut Builder) {
-    plan.multicast(plan.others(), []);
-    plan.others().rev().for_each(|peer| plan.receive(peer, []));
-}
-
-pub(crate) fn fanin(plan: &mut Builder) {
-    if plan.is_root() {
-        plan.others().for_each(|peer| plan.receive(peer, []));
-    } else {
-        plan.send(plan.params.root, []);
-    }
-}
-
-pub(crate) fn fanout(plan: &mut Builder) {
-    if plan.is_root() {
-        plan.multicast(plan.others(), []);
-    } else {
-        plan.receive(plan.params.root, []);
-    }
-}
-
-/// Fills the output with every rank's block, starting with the rank that sent here first.
-fn collect(plan: &mut Builder) {
-    plan.keep_own_block();
-    plan.others().rev().for_each(|peer| plan.receive(peer, [output(peer)]));
+pub(crate) fn gather(plan: &mut Builder) {
+    plan.gather_along(scatter);
 }

@@ -7,8 +7,3 @@ pub(crate) fn allreduce(plan: &mut Builder) {
     linear::reduce(plan);
     linear::bcast(plan);
 }
-
-pub(crate) fn barrier(plan: &mut Builder) {
-    linear::fanin(plan);
-    linear::fanout(plan);
-}

@@ -1,0 +1,44 @@
+//! Proves a team's plans correct by running them on symbols.
+//!
+//! A send never waits and each receive names its sender, so every schedule gives the same result,
+//! and one run stands for them all.
+
+mod call;
+mod flaw;
+mod machine;
+mod memory;
+mod value;
+
+use tutti_component::{CollType, Rank};
+
+use self::call::Call;
+use self::flaw::ensure;
+pub use self::flaw::{Flaw, Rule};
+use self::machine::Machine;
+use crate::Plan;
+
+/// Checks that `plans` perform `collective` and keep every [`Rule`].
+///
+/// `plans` and `in_place` have one entry for each rank. `root` is 0 where there is none.
+pub fn check(collective: CollType, root: Rank, in_place: &[bool], plans: &[Plan]) -> Result<(), Flaw> {
+    let size = plans.len() as Rank;
+    ensure!(root < size, Form, "root {root} is not among the {size} ranks");
+    ensure!(in_place.len() == plans.len(), Form, "{} in-place flags for {size} ranks", in_place.len());
+
+    let Plan { blocks, bundle, .. } = plans[0];
+    ensure!(blocks > 0 && bundle > 0, Declaration, "rank 0 declares {blocks} blocks in bundles of {bundle}");
+    for (rank, plan) in plans.iter().enumerate() {
+        ensure!(
+            (plan.blocks, plan.bundle) == (blocks, bundle),
+            Declaration,
+            "rank {rank} declares {} blocks in bundles of {}, and rank 0 declares {blocks} and {bundle}",
+            plan.blocks,
+            plan.bundle
+        );
+    }
+
+    let mut machine = Machine::new(Call::new(collective, size, root, blocks), in_place, plans);
+    machine.run()?;
+    machine.check_outputs()?;
+    machine.check_causality()
+}

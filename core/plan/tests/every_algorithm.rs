@@ -1,0 +1,116 @@
+//! Proves every row of the table, and holds each to what it says about itself.
+
+use tutti_component::{CollType, Rank};
+use tutti_plan::{ALGORITHMS, Algorithm, Params, Plan, Source, Step, check};
+
+/// Which ranks work in place.
+#[derive(Clone, Copy, Debug)]
+enum InPlace {
+    None,
+    All,
+    Some,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    size: Rank,
+    root: Rank,
+    radix: u32,
+}
+
+impl Case {
+    /// Checks the row's plans for this case, and returns them.
+    fn prove(self, row: &Algorithm, mode: InPlace) -> Vec<Plan> {
+        let Self { size, root, radix } = self;
+        let in_place = Vec::from_iter((0..size).map(|rank| match mode {
+            InPlace::None => false,
+            InPlace::All => true,
+            InPlace::Some => (rank + size) % 3 == 0,
+        }));
+        let plan = |(rank, &in_place)| row.plan(Params { rank, size, root, radix, in_place });
+        let plans = Vec::from_iter((0..).zip(&in_place).map(plan));
+
+        let case = format!("{} {} in {self:?}, in place: {mode:?}", row.info.collective, row.info.name);
+        if let Err(flaw) = check(row.info.collective, root, &in_place, &plans) {
+            panic!("{case}: {flaw}");
+        }
+
+        let steps = || plans.iter().flat_map(|plan| &plan.steps);
+        let largest = steps().map(|step| if let Step::Send { blocks, .. } = step { blocks.len() } else { 0 });
+        let bundle = plans[0].bundle;
+        assert_eq!(
+            bundle as usize,
+            largest.fold(1, usize::max),
+            "{case}: a loose bundle shrinks every piece"
+        );
+
+        let scratch = plans.iter().map(|plan| plan.scratch).max().unwrap();
+        let bundles = match (row.info.collective, row.info.name) {
+            (_, "gathered") | (CollType::Alltoall, "bruck") => radix.saturating_add(2),
+            (_, "pat") => size.ilog2() + 1,
+            _ => 2,
+        };
+        assert!(scratch.div_ceil(bundle) <= bundles, "{case}: {scratch} slots for a bundle of {bundle}");
+
+        let is_partial = |step: &Step| matches!(step, Step::Reduce { is_final: false, .. });
+        assert_eq!(row.rounds_once(size, radix), !steps().any(is_partial), "{case}: rounds_once");
+        plans
+    }
+}
+
+fn radices(row: &Algorithm, others: &[u32]) -> Vec<u32> {
+    let Some(default) = row.radix else { return vec![2] };
+    others.iter().copied().filter(|&radix| radix != default).chain([default]).collect()
+}
+
+fn prove_teams(sizes: impl Iterator<Item = Rank>, roots: fn(Rank) -> Vec<Rank>, other_radices: &[u32]) {
+    for size in sizes {
+        for row in ALGORITHMS {
+            for root in if row.info.collective.is_rooted() { roots(size) } else { vec![0] } {
+                for radix in radices(row, other_radices) {
+                    for mode in [InPlace::None, InPlace::All, InPlace::Some] {
+                        Case { size, root, radix }.prove(row, mode);
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn teams_of_1_to_16_with_each_root() {
+    prove_teams(1..=16, |size| (0..size).collect(), &[2, 3, 4, 5, 8, u32::MAX]);
+}
+
+#[test]
+fn teams_of_17_to_33() {
+    prove_teams(17..=33, |size| vec![0, size * 2 / 3], &[2, 3, 4, 7]);
+}
+
+#[test]
+fn a_team_of_64() {
+    prove_teams(64..=64, |_| vec![0, 37], &[2, 3, 4, 8]);
+}
+
+#[test]
+fn a_team_of_512() {
+    for row in ALGORITHMS {
+        let root = if row.info.collective.is_rooted() { 301 } else { 0 };
+        Case { size: 512, root, radix: row.radix.unwrap_or(2) }.prove(row, InPlace::Some);
+    }
+}
+
+#[test]
+fn a_reduction_that_rounds_once_takes_the_inputs_in_rank_order() {
+    for row in ALGORITHMS.iter().filter(|row| row.radix.is_none() && row.rounds_once(7, 2)) {
+        for (rank, plan) in (0..).zip(Case { size: 7, root: 0, radix: 2 }.prove(row, InPlace::None)) {
+            for step in plan.steps {
+                let Step::Reduce { sources, .. } = step else { continue };
+                let ranks = sources
+                    .iter()
+                    .map(|source| if let Source::Arriving(from) = source { *from } else { rank });
+                assert!(ranks.eq(0..7), "{} {}", row.info.collective, row.info.name);
+            }
+        }
+    }
+}
