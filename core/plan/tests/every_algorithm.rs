@@ -1,7 +1,7 @@
 //! Proves every row of the table, and holds each to what it says about itself.
 
 use tutti_component::{CollType, Rank};
-use tutti_plan::{ALGORITHMS, Algorithm, Params, Plan, Source, Step, check};
+use tutti_plan::{ALGORITHMS, Algorithm, Params, Plan, Source, Step, Storage, check};
 
 /// Which ranks work in place.
 #[derive(Clone, Copy, Debug)]
@@ -102,14 +102,15 @@ fn a_team_of_512() {
 
 #[test]
 fn a_reduction_that_rounds_once_takes_the_inputs_in_rank_order() {
-    for row in ALGORITHMS.iter().filter(|row| row.radix.is_none() && row.rounds_once(7, 2)) {
+    for row in ALGORITHMS.iter().filter(|row| row.rounds_once(7, 2)) {
         for (rank, plan) in (0..).zip(Case { size: 7, root: 0, radix: 2 }.prove(row, InPlace::None)) {
             for step in plan.steps {
                 let Step::Reduce { sources, .. } = step else { continue };
-                let ranks = sources
-                    .iter()
-                    .map(|source| if let Source::Arriving(from) = source { *from } else { rank });
-                assert!(ranks.eq(0..7), "{} {}", row.info.collective, row.info.name);
+                let is_in_order = (0..).zip(&sources).all(|(position, source)| match source {
+                    Source::Arriving(from) => *from == position,
+                    Source::Local(places) => (places[0].storage == Storage::Input) == (rank == position),
+                });
+                assert!(is_in_order, "{} {} on rank {rank}", row.info.collective, row.info.name);
             }
         }
     }
