@@ -93,8 +93,17 @@ fn a_team_of_64() {
 }
 
 #[test]
-fn a_team_of_512() {
-    for row in ALGORITHMS {
+fn reductions_on_a_team_of_512() {
+    prove_on_512(ALGORITHMS.iter().filter(|row| row.info.collective.reduces()));
+}
+
+#[test]
+fn other_collectives_on_a_team_of_512() {
+    prove_on_512(ALGORITHMS.iter().filter(|row| !row.info.collective.reduces()));
+}
+
+fn prove_on_512(rows: impl Iterator<Item = &'static Algorithm>) {
+    for row in rows {
         let root = if row.info.collective.is_rooted() { 301 } else { 0 };
         Case { size: 512, root, radix: row.radix.unwrap_or(2) }.prove(row, InPlace::Some);
     }
