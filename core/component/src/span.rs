@@ -84,6 +84,14 @@ impl Span {
         unsafe { ptr::copy_nonoverlapping(self.as_ptr(), bytes.as_mut_ptr(), self.len) }
     }
 
+    /// Copies `src` into this span, both in host memory. Panics unless the lengths are equal.
+    #[inline]
+    pub fn copy_from(self, src: Self) {
+        assert_eq!(self.len, src.len);
+        // SAFETY: the loans make this range writable and the other readable.
+        unsafe { ptr::copy(src.as_ptr(), self.as_ptr(), self.len) }
+    }
+
     /// Copies `bytes` into a span of host memory. Panics unless the lengths are equal.
     #[inline]
     pub fn write(self, bytes: &[u8]) {

@@ -104,8 +104,14 @@ pub trait Transport: Send {
         Ok(0)
     }
 
-    /// Notes a team, before its first task on this TL. It must not communicate.
-    fn create_team(&mut self, team: &TeamInfo<'_>, capabilities: Capabilities) -> Result<()>;
+    /// Notes a team, before its first task on this TL. It must not communicate. `settings` are
+    /// those that hold for a team of this shape.
+    fn create_team(
+        &mut self,
+        team: &TeamInfo<'_>,
+        capabilities: Capabilities,
+        settings: &Settings,
+    ) -> Result<()>;
 
     /// Forgets a team that has no tasks left.
     fn destroy_team(&mut self, team: TeamId);
@@ -127,6 +133,7 @@ pub trait Transport: Send {
     fn progress(&mut self, ended: &mut Vec<Completion>) -> Activity;
 
     /// Gives up a running task. Its [`Completion`] follows, with `reason`, without help from peers.
+    /// A second call changes nothing.
     fn abort(&mut self, task: TaskId, reason: Error);
 
     /// Forgets a task that is not running.

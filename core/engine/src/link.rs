@@ -1,0 +1,136 @@
+//! What the engine needs from a transport.
+
+use tutti_component::{Activity, Capabilities, Collective, Peer, PeerId, Result, Span, TeamShape, bail};
+
+use crate::{Header, Key};
+
+/// Names the memory that one segment of one task has lent to a link.
+pub type Loan = u64;
+
+/// How finely to cut a call, and how far to run ahead.
+#[derive(Clone, Copy, Debug)]
+pub struct Pace {
+    /// The most bytes in one message. It is capped at [`Link::max_message`] unless pulling.
+    pub segment: usize,
+    /// The segments that one task has in flight, from 1 to [`Pace::CREDIT`].
+    pub window: usize,
+}
+
+impl Pace {
+    /// The segments that a sender may be ahead of its receiver before it needs a grant.
+    pub const CREDIT: usize = 8;
+}
+
+/// A whole message that has arrived, lent in place until [`Link::release`].
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    /// As sent.
+    pub header: Header,
+    /// The data, in host memory.
+    pub data: Span,
+    /// The link's own name for the message.
+    pub handle: u64,
+}
+
+/// How far [`Link::receive`] has got.
+#[derive(Clone, Copy, Debug)]
+pub enum Received {
+    /// No such message has begun to arrive.
+    Nothing,
+    /// It is in the link's memory, and the engine will copy and release it.
+    Lent(Arrival),
+    /// The link is writing it to the destination; the engine repeats the call until `Placed`.
+    Placing,
+    /// It is in the destination, and the link has forgotten it.
+    Placed,
+}
+
+/// Reliable messages between contexts. No call may block, and all spans are host memory.
+///
+/// Messages from one peer with equal keys are handed over in the order sent; others in any order.
+/// A link has bounded room, so `send` may refuse. The engine prevents deadlock by moving messages
+/// out of the link, through [`oldest`](Self::oldest), for any peer that
+/// [`needs_room`](Self::needs_room).
+///
+/// An error fails the task that met it. Errors say what went wrong; the engine adds the rank.
+pub trait Link: Send + 'static {
+    /// Whether the link can go on using a span after the call that it was passed to.
+    const BORROWS: bool;
+
+    /// See [`Transport::address`](tutti_component::Transport::address).
+    fn address(&self) -> Vec<u8>;
+
+    /// See [`Transport::connect`](tutti_component::Transport::connect).
+    fn connect(&mut self, group: &[Peer<'_>]) -> Result<()>;
+
+    /// See [`Transport::poll_connect`](tutti_component::Transport::poll_connect).
+    fn poll_connect(&mut self) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// See [`Transport::finish_connect`](tutti_component::Transport::finish_connect).
+    fn finish_connect(&mut self, group: &[PeerId]) -> Result<Capabilities>;
+
+    /// The most data bytes in a message: at least 64, and equal on all ranks.
+    fn max_message(&self) -> usize;
+
+    /// The pace of a call. `segment` must be equal on all ranks, so it may depend only on the
+    /// call's `kind` and `bytes` and on the other arguments.
+    fn pace(shape: &TeamShape, call: &Collective<'_>, is_pulling: bool) -> Pace;
+
+    /// Sends the concatenation of `data` to the first few of `to`, and says to how many. The engine
+    /// offers the rest again later. If the link keeps reading `data`, it does so under `loan`.
+    fn send(&mut self, to: &[PeerId], header: &Header, data: &[Span], loan: Loan) -> Result<usize>;
+
+    /// The oldest unreleased message from `from` with this key, if all of it has arrived. It must
+    /// be found even behind other messages, as far as the link's room allows.
+    fn find(&mut self, from: PeerId, key: &Key) -> Result<Option<Arrival>>;
+
+    /// Like `find`, but the link may write the data straight to the concatenation of `dst`, under
+    /// `loan`, provided that the whole header equals `expected` and the lengths agree.
+    #[inline]
+    fn receive(&mut self, from: PeerId, expected: &Header, _dst: &[Span], _loan: Loan) -> Result<Received> {
+        Ok(self.find(from, &expected.key)?.map_or(Received::Nothing, Received::Lent))
+    }
+
+    /// The oldest unreleased message from `from` with any key, leaving out those being placed.
+    fn oldest(&mut self, from: PeerId) -> Result<Option<Arrival>>;
+
+    /// Ends the loan of an arrival.
+    fn release(&mut self, from: PeerId, handle: u64);
+
+    /// Appends every peer that may have sent something that is not yet released. This is called
+    /// only when tasks have been stuck for a while, so it may be slow.
+    fn senders(&mut self, peers: &mut Vec<PeerId>);
+
+    /// Whether `from` may be unable to go on until this rank takes more of its messages.
+    fn needs_room(&mut self, from: PeerId) -> bool;
+
+    /// Moves whatever moves without being asked for. It is called once in each progress call.
+    #[inline]
+    fn poll(&mut self) -> Activity {
+        Activity::Idle
+    }
+
+    /// Whether memory is still in use under `loan`, or a message sent under it still needs this
+    /// rank's progress in order to arrive.
+    #[inline]
+    fn holds(&mut self, _loan: Loan) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// The task has failed: `holds` must soon return false or fail, without help from any peer,
+    /// and leave the memory alone from then on. Other tasks' messages must stay intact.
+    fn recall(&mut self, _loan: Loan) {}
+
+    /// Whether [`pull`](Self::pull) works in a team with these capabilities.
+    fn can_pull(_capabilities: Capabilities) -> bool {
+        false
+    }
+
+    /// Copies from the memory of `from` at `address` into `dst`, and after that reads and returns
+    /// the word at `witness` there.
+    fn pull(&mut self, _from: PeerId, _address: u64, _dst: Span, _witness: u64) -> Result<u64> {
+        bail!(NotSupported, "this link cannot read a peer's memory")
+    }
+}

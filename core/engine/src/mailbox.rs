@@ -1,0 +1,288 @@
+//! A link together with the messages that had to be moved out of it.
+//!
+//! Messages normally wait inside the link and are used in place. When ranks post in different
+//! orders, a sender can run out of room behind messages that nobody is asking for yet; a sweep then
+//! moves those to the heap. Once a peer's messages there exceed a budget, it is asked to pause and
+//! may send only for calls that this rank has posted, so memory stays bounded and nothing deadlocks.
+
+use std::collections::VecDeque;
+
+use bytemuck::{Pod, Zeroable};
+use rustc_hash::{FxHashMap, FxHashSet};
+use tutti_component::{CallName, HostBuffer, PeerId, Result, Span, bail};
+
+use crate::message::Kind;
+use crate::{Arrival, Header, Key, Link, Loan, Received};
+
+/// What a stored message costs beyond its data.
+const OVERHEAD: usize = 256;
+/// The handle of an arrival that is on the heap rather than in the link.
+const STORED: u64 = u64::MAX;
+/// The loan of messages without data, which nothing waits for.
+const NO_LOAN: Loan = Loan::MAX;
+
+struct Stored {
+    header: Header,
+    data: HostBuffer,
+}
+
+#[derive(Default)]
+struct PeerState {
+    /// The cost of its messages on the heap.
+    stored: usize,
+    /// If it has been asked to pause, the calls that it has been told to go on with.
+    allowed: Option<FxHashSet<u64>>,
+    /// If it has asked this rank to pause, the calls that may go on.
+    permitted: Option<FxHashSet<u64>>,
+}
+
+/// A control message, which travels in the place of the fingerprint. A permit names its call by digest.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Control {
+    order: u64,
+    call: u64,
+}
+
+const PAUSE: u64 = 0;
+const PERMIT: u64 = 1;
+const RESUME: u64 = 2;
+
+fn digest(name: CallName) -> u64 {
+    let spread = |word: u64| word.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
+    spread(spread(name.channel ^ u64::from(name.round)) ^ name.sequence)
+}
+
+pub(crate) struct Mailbox<L> {
+    pub link: L,
+    peers: Vec<PeerState>,
+    stored: FxHashMap<(PeerId, Key), VecDeque<Stored>>,
+    /// The number of peers that have asked this rank to pause.
+    pausers: usize,
+    /// Calls that failed here. Whatever still arrives for them is dropped.
+    abandoned: FxHashSet<CallName>,
+    senders: Vec<PeerId>,
+}
+
+impl<L: Link> Mailbox<L> {
+    pub fn new(link: L) -> Self {
+        let (stored, abandoned) = Default::default();
+        Self { link, peers: Vec::new(), stored, pausers: 0, abandoned, senders: Vec::new() }
+    }
+
+    pub fn meet(&mut self, peer: PeerId) {
+        self.peers.resize_with(self.peers.len().max(peer as usize + 1), PeerState::default);
+    }
+
+    /// Like [`Link::send`], but holds back from peers that have asked for a pause.
+    #[inline]
+    pub fn send(&mut self, to: &[PeerId], header: &Header, data: &[Span], loan: Loan) -> Result<usize> {
+        let willing = if self.pausers == 0 { to.len() } else { self.count_willing(to, header) };
+        let sent = if willing == 0 { 0 } else { self.link.send(&to[..willing], header, data, loan)? };
+        if sent == 0 {
+            // A rank that only sends would otherwise never hear that it is too far ahead.
+            self.obey(to[0])?;
+        }
+        Ok(sent)
+    }
+
+    #[cold]
+    fn count_willing(&self, to: &[PeerId], header: &Header) -> usize {
+        let call = digest(header.key.name());
+        let is_willing = |&&peer: &&PeerId| {
+            self.peers[peer as usize].permitted.as_ref().is_none_or(|calls| calls.contains(&call))
+        };
+        to.iter().take_while(is_willing).count()
+    }
+
+    /// Like [`Link::find`], for a message of about `len` bytes.
+    #[inline]
+    pub fn find(&mut self, from: PeerId, key: &Key, len: usize) -> Result<Option<Arrival>> {
+        match self.find_stored(from, key, len)? {
+            None => self.link.find(from, key),
+            stored => Ok(stored),
+        }
+    }
+
+    /// Like [`Link::receive`], for a message of `len` bytes.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        from: PeerId,
+        expected: &Header,
+        dst: &[Span],
+        len: usize,
+        loan: Loan,
+    ) -> Result<Received> {
+        match self.find_stored(from, &expected.key, len)? {
+            None => self.link.receive(from, expected, dst, loan),
+            Some(stored) => Ok(Received::Lent(stored)),
+        }
+    }
+
+    #[inline]
+    fn find_stored(&mut self, from: PeerId, key: &Key, len: usize) -> Result<Option<Arrival>> {
+        if len > self.link.max_message() {
+            self.reassemble(from, key, len)?;
+        }
+        if self.peers[from as usize].stored == 0 {
+            return Ok(None);
+        }
+        let oldest = self.stored.get(&(from, *key)).and_then(VecDeque::front);
+        Ok(oldest.map(|stored| Arrival { header: stored.header, data: stored.data.span(), handle: STORED }))
+    }
+
+    #[inline]
+    pub fn release(&mut self, from: PeerId, arrival: &Arrival) {
+        if arrival.handle == STORED {
+            self.unstore(from, arrival.header.key);
+        } else {
+            self.link.release(from, arrival.handle);
+        }
+    }
+
+    fn store(&mut self, from: PeerId, message: Stored) {
+        self.peers[from as usize].stored += message.data.span().len() + OVERHEAD;
+        let queue =
+            self.stored.entry((from, message.header.key)).or_insert_with(|| VecDeque::with_capacity(1));
+        queue.push_back(message);
+    }
+
+    fn unstore(&mut self, from: PeerId, key: Key) -> Option<Stored> {
+        let queue = self.stored.get_mut(&(from, key))?;
+        let message = queue.pop_front()?;
+        if queue.is_empty() {
+            self.stored.remove(&(from, key));
+        }
+        self.peers[from as usize].stored -= message.data.span().len() + OVERHEAD;
+        Some(message)
+    }
+
+    /// Moves a message from the link to the heap.
+    fn evict(&mut self, from: PeerId, arrival: Arrival) -> Result<()> {
+        if arrival.header.key == Key::CONTROL {
+            self.apply(from, bytemuck::cast(arrival.header.fingerprint));
+        } else if !self.abandoned.contains(&arrival.header.key.name()) {
+            let data = HostBuffer::new(arrival.data.len())?;
+            data.span().copy_from(arrival.data);
+            self.store(from, Stored { header: arrival.header, data });
+        }
+        self.link.release(from, arrival.handle);
+        Ok(())
+    }
+
+    /// Joins the fragments of an overlong message, once all are here.
+    #[cold]
+    fn reassemble(&mut self, from: PeerId, key: &Key, len: usize) -> Result<()> {
+        let fragment_key = key.with_kind(Kind::Fragment);
+        while let Some(fragment) = self.link.find(from, &fragment_key)? {
+            self.evict(from, fragment)?;
+        }
+        let count = len.div_ceil(self.link.max_message());
+        let has_all = self.stored.get(&(from, fragment_key)).is_some_and(|queue| queue.len() >= count);
+        if has_all && !self.stored.contains_key(&(from, *key)) {
+            let fragments: Vec<_> = (0..count).filter_map(|_| self.unstore(from, fragment_key)).collect();
+            let data = HostBuffer::new(fragments.iter().map(|fragment| fragment.data.span().len()).sum())?;
+            fragments.iter().map(|fragment| fragment.data.span()).fold(0, |offset, part| {
+                data.span().slice(offset, part.len()).copy_from(part);
+                offset + part.len()
+            });
+            self.store(from, Stored { header: Header { key: *key, ..fragments[0].header }, data });
+        }
+        Ok(())
+    }
+
+    /// Makes room for every peer that is stuck, and says whether any message moved. Errors are left
+    /// for the tasks that need that peer to meet.
+    pub fn sweep(&mut self) -> bool {
+        let mut senders = std::mem::take(&mut self.senders);
+        self.link.senders(&mut senders);
+        let mut has_moved = false;
+        for from in senders.drain(..) {
+            _ = self.obey(from);
+            // A bounded number, since the sender refills the link as it empties.
+            for _ in 0..if self.link.needs_room(from) { 64 } else { 0 } {
+                let Ok(Some(arrival)) = self.link.oldest(from) else { break };
+                has_moved |= self.evict(from, arrival).is_ok();
+            }
+            let state = &self.peers[from as usize];
+            if state.stored > self.budget() && state.allowed.is_none() && self.order(from, PAUSE, 0) {
+                self.peers[from as usize].allowed = Some(FxHashSet::default());
+            }
+        }
+        self.senders = senders;
+        has_moved
+    }
+
+    /// The bytes of one peer's messages that may wait on the heap before it is asked to pause.
+    fn budget(&self) -> usize {
+        8 * self.link.max_message()
+    }
+
+    /// Tells a paused peer that a stuck task of call `name` needs its messages. Only stuck tasks
+    /// send orders, and they keep trying, so no rank has to linger for an order's sake.
+    pub fn invite(&mut self, peer: PeerId, name: CallName) {
+        let (state, call) = (&self.peers[peer as usize], digest(name));
+        let Some(allowed) = &state.allowed else { return };
+        if state.stored <= self.budget() / 2 {
+            if self.order(peer, RESUME, 0) {
+                self.peers[peer as usize].allowed = None;
+            }
+        } else if !allowed.contains(&call) && self.order(peer, PERMIT, call) {
+            self.peers[peer as usize].allowed.get_or_insert_default().insert(call);
+        }
+    }
+
+    fn order(&mut self, peer: PeerId, order: u64, call: u64) -> bool {
+        let header = Header { key: Key::CONTROL, fingerprint: bytemuck::cast(Control { order, call }) };
+        self.link.send(&[peer], &header, &[], NO_LOAN) == Ok(1)
+    }
+
+    fn obey(&mut self, from: PeerId) -> Result<()> {
+        while let Some(order) = self.link.find(from, &Key::CONTROL)? {
+            self.evict(from, order)?;
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, from: PeerId, control: Control) {
+        let permitted = &mut self.peers[from as usize].permitted;
+        self.pausers -= usize::from(permitted.is_some());
+        match (control.order, &mut *permitted) {
+            (PAUSE, _) => *permitted = Some(FxHashSet::default()),
+            (PERMIT, Some(calls)) => _ = calls.insert(control.call),
+            _ => *permitted = None,
+        }
+        self.pausers += usize::from(permitted.is_some());
+    }
+
+    /// Forgets the permits of a call that has ended. A tag's permits stay for its next call.
+    #[inline]
+    pub fn retire(&mut self, name: CallName) {
+        if (self.pausers > 0 || !self.stored.is_empty()) && !name.is_tagged() {
+            for state in &mut self.peers {
+                for calls in [&mut state.allowed, &mut state.permitted].into_iter().flatten() {
+                    calls.remove(&digest(name));
+                }
+            }
+        }
+    }
+
+    /// Drops what has come for a failed call, and whatever comes for it later.
+    pub fn abandon(&mut self, name: CallName) {
+        self.abandoned.insert(name);
+        let stale: Vec<_> = self.stored.keys().filter(|(_, key)| key.name() == name).copied().collect();
+        for (from, key) in stale {
+            while self.unstore(from, key).is_some() {}
+        }
+    }
+
+    /// Refuses a tag whose last call failed, since that call's messages would be taken for this one's.
+    #[inline]
+    pub fn check_unused(&self, name: CallName) -> Result<()> {
+        if name.is_tagged() && self.abandoned.contains(&name) {
+            bail!(Failed, "an earlier call with this tag failed; use another tag or a new team");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,275 @@
+//! A plan compiled for one way of running it: with flow control, staging or pulling added.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tutti_component::{AlgorithmId, Rank};
+use tutti_plan::{ALGORITHMS, Params, Place, Plan, Source, Step, Storage};
+
+use crate::layout::{Home, Spot};
+use crate::message::Kind;
+
+/// All that a program depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Recipe {
+    pub params: Params,
+    pub algorithm: AlgorithmId,
+    /// The buffers are on a device, so links may touch only scratch.
+    pub is_staged: bool,
+    /// Receivers read from the senders' memory.
+    pub is_pulling: bool,
+}
+
+#[derive(Debug)]
+pub(crate) enum Operand {
+    Local(Vec<Spot>),
+    Arriving(Rank),
+}
+
+/// An `edge` is the block that passes between the two ranks. Where counts are private it tells in
+/// which segments the operation takes place.
+#[derive(Debug)]
+pub(crate) enum Op {
+    Send { to: Vec<Rank>, spots: Vec<Spot> },
+    Receive { from: Rank, spots: Vec<Spot> },
+    Reduce { dst: Vec<Spot>, sources: Vec<Operand>, is_final: bool },
+    Copy { dst: Vec<Spot>, src: Vec<Spot> },
+    Offer { to: Vec<Rank>, spot: Spot },
+    Pull { from: Rank, spot: Spot },
+    Signal { to: Rank, kind: Kind, edge: Spot },
+    Await { from: Rank, kind: Kind, edge: Spot },
+}
+
+#[derive(Debug)]
+pub(crate) struct Instruction {
+    pub op: Op,
+    /// It writes memory that an earlier send of this segment may still be reading.
+    pub overwrites_sent: bool,
+    /// It writes output that no later instruction touches, which may therefore bypass the cache.
+    pub is_last_touch: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Program {
+    /// For a call of a few segments, which needs no grants.
+    pub short: Vec<Instruction>,
+    /// For a longer one.
+    pub long: Vec<Instruction>,
+    pub blocks: u32,
+    pub bundle: u32,
+    pub slots: u32,
+    /// The ranks that it may take messages from.
+    pub senders: Vec<Rank>,
+}
+
+impl Program {
+    pub fn compile(recipe: Recipe) -> Self {
+        let algorithm = &ALGORITHMS[recipe.algorithm as usize];
+        let plan = algorithm.plan(recipe.params);
+        let in_place = recipe.params.in_place;
+        let direct = lower(&plan, Staging::default()).0;
+        // What is offered must stay as it is until it has been taken.
+        let must_keep =
+            recipe.is_pulling && annotate(direct, in_place).iter().any(|step| step.overwrites_sent);
+        let staging = Staging {
+            sends: recipe.is_staged || must_keep,
+            receives: recipe.is_staged,
+            keeps: recipe.is_pulling,
+        };
+        let (ops, slots) = lower(&plan, staging);
+        // Those that it sends to may send it grants.
+        let heard = ops.iter().flat_map(arrivals).map(|(from, _)| from);
+        let mut senders: Vec<_> = heard.chain(ops.iter().flat_map(receivers).copied()).collect();
+        senders.sort_unstable();
+        senders.dedup();
+        let again = lower(&plan, staging).0;
+        let (short, long) = match recipe.is_pulling {
+            true => (pulling(ops), pulling(again)),
+            false => (ops, granted(again, algorithm.info.collective.has_private_counts())),
+        };
+        let (short, long) = (annotate(short, in_place), annotate(long, in_place));
+        Self { short, long, blocks: plan.blocks, bundle: plan.bundle, slots, senders }
+    }
+}
+
+/// Which messages pass through scratch on their way from or to the call's buffers.
+#[derive(Clone, Copy, Default)]
+struct Staging {
+    sends: bool,
+    receives: bool,
+    /// Each send keeps its slots until the segment ends.
+    keeps: bool,
+}
+
+/// The plan's steps as operations, and the number of scratch slots that they use.
+fn lower(plan: &Plan, staging: Staging) -> (Vec<Op>, u32) {
+    let spots = |places: &[Place]| -> Vec<Spot> { places.iter().map(spot).collect() };
+    let is_users = |spots: &[Spot]| spots.iter().any(|spot| matches!(spot.home, Home::Input | Home::Output));
+    let (mut ops, mut slots, mut kept) = (Vec::new(), plan.scratch, plan.scratch);
+    for step in &plan.steps {
+        let mut next = kept;
+        let mut stage = |like: &[Spot]| -> Vec<Spot> {
+            let slot_for = |like: &Spot| {
+                next += 1;
+                let home =
+                    if like.home == Home::Input { Home::Outbound(next - 1) } else { Home::Scratch(next - 1) };
+                Spot { home, ..*like }
+            };
+            like.iter().map(slot_for).collect()
+        };
+        match step {
+            Step::Send { to, blocks } => {
+                let mut spots = spots(blocks);
+                if staging.sends && is_users(&spots) {
+                    let staged = stage(&spots);
+                    ops.push(Op::Copy { dst: staged.clone(), src: std::mem::replace(&mut spots, staged) });
+                    kept = if staging.keeps { next } else { kept };
+                }
+                ops.push(Op::Send { to: to.clone(), spots });
+            }
+            Step::Receive { from, blocks } => match spots(blocks) {
+                dst if staging.receives && is_users(&dst) => {
+                    let src = stage(&dst);
+                    ops.extend([Op::Receive { from: *from, spots: src.clone() }, Op::Copy { dst, src }]);
+                }
+                spots => ops.push(Op::Receive { from: *from, spots }),
+            },
+            Step::Reduce { dst, sources, is_final } => {
+                let dst = spots(dst);
+                let operand = |source: &Source| match *source {
+                    Source::Local(ref places) => Operand::Local(spots(places)),
+                    Source::Arriving(from) if staging.receives => {
+                        let staged = stage(&dst);
+                        ops.push(Op::Receive { from, spots: staged.clone() });
+                        Operand::Local(staged)
+                    }
+                    Source::Arriving(from) => Operand::Arriving(from),
+                };
+                let sources = sources.iter().map(operand).collect();
+                ops.push(Op::Reduce { dst, sources, is_final: *is_final });
+            }
+            Step::Copy { dst, src } => ops.push(Op::Copy { dst: spots(dst), src: spots(src) }),
+        }
+        slots = slots.max(next);
+    }
+    (ops, slots)
+}
+
+fn spot(place: &Place) -> Spot {
+    let home = match place.storage {
+        Storage::Input => Home::Input,
+        Storage::Output => Home::Output,
+        Storage::Scratch(slot) => Home::Scratch(slot),
+    };
+    Spot { home, block: place.block }
+}
+
+fn receivers(op: &Op) -> &[Rank] {
+    if let Op::Send { to, .. } = op { to } else { &[] }
+}
+
+/// The ranks that `op` takes data from, each with the first block of that data.
+fn arrivals(op: &Op) -> Vec<(Rank, Option<Spot>)> {
+    match op {
+        Op::Receive { from, spots } => vec![(*from, spots.first().copied())],
+        Op::Reduce { dst, sources, .. } => (sources.iter())
+            .filter_map(|source| {
+                if let Operand::Arriving(from) = source { Some((*from, dst.first().copied())) } else { None }
+            })
+            .collect(),
+        _ => Vec::new(),
+    }
+}
+
+/// Adds grants, which keep a sender within a few segments of its receiver. Two ranks that send to
+/// each other in every segment pace each other already.
+fn granted(ops: Vec<Op>, has_private_counts: bool) -> Vec<Op> {
+    let receivers: FxHashSet<Rank> = ops.iter().flat_map(receivers).copied().collect();
+    let incoming: Vec<_> = ops.iter().flat_map(arrivals).collect();
+    let senders: FxHashSet<Rank> = incoming.iter().map(|&(from, _)| from).collect();
+    let is_paced = |peer| !has_private_counts && receivers.contains(&peer) && senders.contains(&peer);
+    let any = Spot { home: Home::Output, block: 0 };
+
+    let (mut paced, mut seen) = (Vec::new(), FxHashSet::default());
+    for op in ops {
+        if let Op::Send { to, spots } = &op {
+            let edge = spots.first().copied().unwrap_or(any);
+            let unpaced = to.iter().filter(|&&peer| !is_paced(peer) && seen.insert(peer));
+            paced.extend(unpaced.map(|&from| Op::Await { from, kind: Kind::Grant, edge }));
+        }
+        paced.push(op);
+    }
+    seen.clear();
+    let unpaced = incoming.into_iter().filter(|&(peer, _)| !is_paced(peer) && seen.insert(peer));
+    paced.extend(unpaced.map(|(to, edge)| Op::Signal { to, kind: Kind::Grant, edge: edge.unwrap_or(any) }));
+    paced
+}
+
+/// Turns each message of one block into an offer, a read by the receiver, and its thanks.
+fn pulling(ops: Vec<Op>) -> Vec<Op> {
+    let (mut pulled, mut thanks) = (Vec::new(), Vec::new());
+    for op in ops {
+        match op {
+            Op::Send { to, spots } if spots.len() == 1 => {
+                thanks.extend(to.iter().map(|&from| Op::Await { from, kind: Kind::Taken, edge: spots[0] }));
+                pulled.push(Op::Offer { to, spot: spots[0] });
+            }
+            Op::Receive { from, spots } if spots.len() == 1 => {
+                let spot = spots[0];
+                pulled.extend([
+                    Op::Pull { from, spot },
+                    Op::Signal { to: from, kind: Kind::Taken, edge: spot },
+                ]);
+            }
+            op => pulled.push(op),
+        }
+    }
+    pulled.extend(thanks);
+    pulled
+}
+
+fn annotate(ops: Vec<Op>, in_place: bool) -> Vec<Instruction> {
+    let memory = |spot: &Spot| match spot.home {
+        Home::Input if in_place => (Home::Output, spot.block),
+        Home::Scratch(slot) | Home::Outbound(slot) => (Home::Scratch(slot), 0),
+        home => (home, spot.block),
+    };
+    let mut last_touch = FxHashMap::default();
+    for (index, op) in ops.iter().enumerate() {
+        last_touch.extend(reads(op).into_iter().chain(writes(op)).map(|spot| (memory(spot), index)));
+    }
+    let mut sent = FxHashSet::default();
+    let annotated = ops.into_iter().enumerate().map(|(index, op)| {
+        let overwrites_sent = writes(&op).iter().any(|spot| sent.contains(&memory(spot)));
+        if overwrites_sent {
+            // The instruction waits for every earlier send.
+            sent.clear();
+        } else if let Op::Send { spots, .. } = &op {
+            sent.extend(spots.iter().map(memory));
+        }
+        // In place, the lines were just read and are in the cache anyway.
+        let is_last = |spot: &Spot| spot.home == Home::Output && last_touch[&memory(spot)] == index;
+        let was_read = |spot: &Spot| reads(&op).iter().any(|read| memory(read) == memory(spot));
+        let is_last_touch = writes(&op).iter().all(is_last) && !writes(&op).first().is_some_and(was_read);
+        Instruction { op, overwrites_sent, is_last_touch }
+    });
+    annotated.collect()
+}
+
+fn writes(op: &Op) -> &[Spot] {
+    match op {
+        Op::Receive { spots: dst, .. } | Op::Reduce { dst, .. } | Op::Copy { dst, .. } => dst,
+        Op::Pull { spot, .. } => std::slice::from_ref(spot),
+        Op::Send { .. } | Op::Offer { .. } | Op::Signal { .. } | Op::Await { .. } => &[],
+    }
+}
+
+fn reads(op: &Op) -> Vec<&Spot> {
+    match op {
+        Op::Send { spots: src, .. } | Op::Copy { src, .. } => src.iter().collect(),
+        Op::Offer { spot, .. } => vec![spot],
+        Op::Reduce { sources, .. } => sources
+            .iter()
+            .flat_map(|source| if let Operand::Local(spots) = source { &spots[..] } else { &[] })
+            .collect(),
+        Op::Receive { .. } | Op::Pull { .. } | Op::Signal { .. } | Op::Await { .. } => Vec::new(),
+    }
+}

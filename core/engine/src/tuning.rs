@@ -1,0 +1,158 @@
+//! The settings that every TL on the engine has: radices, segment size and pipelining.
+
+use std::collections::BTreeSet;
+
+use tutti_component::{
+    AlgorithmId, CollType, Collective, Pipeline, Ranged, Setting, SettingType, Settings, TeamShape,
+};
+use tutti_plan::{ALGORITHMS, Algorithm};
+
+use crate::Pace;
+
+const RADIX: SettingType = SettingType::Ranged { min: 0, max: 1 << 16 };
+
+const KN_RADIX: Setting = Setting::new(
+    "KN_RADIX",
+    RADIX,
+    "auto",
+    "The radix of every algorithm that has one. It outranks the others.",
+)
+.shared();
+
+const SEGMENT_SIZE: Setting = Setting::new(
+    "SEGMENT_SIZE",
+    SettingType::Bytes { min: 64, max: 1 << 30 },
+    "auto",
+    "The bytes in one message of a pipelined call, up to the transport's own limit.",
+)
+.shared();
+
+const WINDOW: Setting = Setting::new(
+    "WINDOW",
+    SettingType::Number { min: 1, max: Pace::CREDIT as u64 },
+    "auto",
+    "The segments that one call has in flight.",
+);
+
+const STREAM_FROM: Setting = Setting::new(
+    "STREAM_FROM",
+    SettingType::Bytes { min: 0, max: u64::MAX },
+    "auto",
+    "The size of output from which results bypass the cache. The default follows the last-level cache.",
+);
+
+/// UCC's pipeline settings, with the algorithm that each is for.
+const PIPELINES: [(CollType, &str, Setting); 2] = [
+    (CollType::Allreduce, "sra_knomial", pipeline("ALLREDUCE_SRA_KN_PIPELINE")),
+    (CollType::Reduce, "srg", pipeline("REDUCE_SRG_KN_PIPELINE")),
+];
+
+const fn pipeline(name: &'static str) -> Setting {
+    let help = "How that algorithm cuts its vector, within the transport's limit on a message.";
+    Setting::new(name, SettingType::Pipeline, "auto", help).shared()
+}
+
+fn radix(name: &'static str) -> Setting {
+    Setting::new(name, RADIX, "auto", "The radix of that algorithm.").shared()
+}
+
+pub(crate) fn settings() -> impl Iterator<Item = Setting> {
+    let radices: BTreeSet<_> = ALGORITHMS.iter().filter_map(|row| row.radix_setting).collect();
+    let general = [SEGMENT_SIZE, WINDOW, STREAM_FROM, KN_RADIX];
+    general.into_iter().chain(radices.into_iter().map(radix)).chain(PIPELINES.map(|(.., setting)| setting))
+}
+
+pub(crate) struct Tuning {
+    settings: Settings,
+    /// Nothing is set, which spares a call the look-ups.
+    is_default: bool,
+    segment: Option<usize>,
+    window: Option<usize>,
+    stream_from: Option<usize>,
+    cache_bytes: usize,
+    radix: Ranged,
+    /// Indexed by algorithm.
+    rows: Vec<(Ranged, Pipeline)>,
+}
+
+impl Tuning {
+    pub fn new(settings: &Settings) -> Self {
+        let number = |setting| settings.number(setting).map(|value| value as usize);
+        let of_row = |row: &Algorithm| {
+            let own = PIPELINES
+                .iter()
+                .find(|(kind, name, _)| (*kind, *name) == (row.info.collective, row.info.name));
+            let radices = row.radix_setting.map(|name| settings.ranged(&radix(name)));
+            (
+                radices.unwrap_or_default(),
+                own.map_or(Pipeline::Auto, |(.., setting)| settings.pipeline(setting)),
+            )
+        };
+        Self {
+            settings: settings.clone(),
+            is_default: !self::settings().any(|setting| settings.is_given(&setting)),
+            segment: number(&SEGMENT_SIZE),
+            window: number(&WINDOW),
+            stream_from: number(&STREAM_FROM),
+            cache_bytes: last_level_cache(),
+            radix: settings.ranged(&KN_RADIX),
+            rows: ALGORITHMS.iter().map(of_row).collect(),
+        }
+    }
+
+    pub fn is_from(&self, settings: &Settings) -> bool {
+        self.settings == *settings
+    }
+
+    /// The radix and pace of a call, given the link's own pace.
+    #[inline]
+    pub fn adjust(&self, algorithm: AlgorithmId, call: &Collective<'_>, pace: Pace) -> (u32, Pace) {
+        let usual_radix = ALGORITHMS[algorithm as usize].radix;
+        if self.is_default {
+            return (usual_radix.unwrap_or(2), pace);
+        }
+        let (radices, pipeline) = &self.rows[algorithm as usize];
+        // Ranks may differ in memory type, so the ranges for host memory serve all.
+        let given =
+            |radices: &Ranged| radices.get(call.bytes, Default::default()).filter(|&radix| radix >= 2);
+        let radix =
+            usual_radix.map_or(2, |usual| given(&self.radix).or(given(radices)).map_or(usual, |r| r as u32));
+        let pace = Pace {
+            segment: self.segment.unwrap_or(pace.segment),
+            window: self.window.unwrap_or(pace.window),
+        };
+        let pace = match *pipeline {
+            Pipeline::Auto => pace,
+            Pipeline::On(cut) if call.bytes > cut.threshold.unwrap_or(0) => {
+                let by_count = cut.count.map(|count| call.bytes.div_ceil(count));
+                let segment = cut.size.into_iter().chain(by_count).min().unwrap_or(pace.segment);
+                Pace { segment, window: cut.depth.unwrap_or(pace.window) }
+            }
+            Pipeline::On(_) | Pipeline::Off => Pace { segment: usize::MAX, ..pace },
+        };
+        (radix, pace)
+    }
+
+    /// Whether the call's output would push itself out of the cache before anyone read it.
+    #[inline]
+    pub fn outgrows_cache(&self, call: &Collective<'_>, shape: &TeamShape) -> bool {
+        let output = call.output.span.len();
+        match self.stream_from {
+            Some(from) => output >= from,
+            None => {
+                (call.input.span.len() + output).saturating_mul(shape.max_per_node as usize)
+                    > self.cache_bytes
+            }
+        }
+    }
+}
+
+/// The size of the first processor's last-level cache, or a usual one if the kernel does not tell.
+fn last_level_cache() -> usize {
+    let size = |index| {
+        let text =
+            std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{index}/size")).ok()?;
+        Some(text.trim().strip_suffix('K')?.parse::<usize>().ok()? << 10)
+    };
+    (0..5).filter_map(size).max().unwrap_or(32 << 20)
+}
