@@ -1,0 +1,57 @@
+//! `tl/shm`: collectives among the ranks of one node, through shared memory.
+//!
+//! Each context has one segment, which only it writes and its peers map read-only. The segment
+//! holds a ring of cells to each peer, and a pool in which data too long for a cell is staged once
+//! for any number of readers.
+
+mod defaults;
+mod handshake;
+mod link;
+mod meeting;
+mod pool;
+mod ring;
+#[allow(unsafe_code)]
+mod segment;
+#[allow(unsafe_code)]
+mod single_copy;
+
+// The ring takes its atomics from here so that its model check can substitute loom's.
+use std::sync::atomic;
+
+use tutti_component::{
+    Capabilities, Manifest, Offer, Result, Score, Setting, SettingType, Settings, Setup, TeamShape,
+    Transport, TransportLayer,
+};
+use tutti_engine::Engine;
+
+/// Above the networks, and below the TLs that keep device memory on its device.
+const SCORE: Score = 15;
+
+/// The capability of reading every local peer's memory.
+const CAN_PULL: Capabilities = 1;
+
+const SINGLE_COPY: Setting = Setting::new(
+    "SINGLE_COPY",
+    SettingType::Flag,
+    "y",
+    "Whether to try `process_vm_readv` at set-up, and use it for large messages if it works on every rank.",
+);
+
+struct Shm;
+
+tutti_component::register!(Tl, Shm);
+
+impl TransportLayer for Shm {
+    fn manifest(&self) -> Manifest {
+        let own = Manifest::new("shm", "shared memory within a node", SCORE);
+        tutti_engine::manifest(Manifest { settings: vec![SINGLE_COPY], ..own })
+    }
+
+    fn offers(&self, shape: &TeamShape, capabilities: Capabilities, _: &Settings) -> Vec<Offer> {
+        if shape.nodes == 1 { defaults::offers(shape, capabilities & CAN_PULL != 0) } else { Vec::new() }
+    }
+
+    fn open(&self, setup: &Setup<'_>) -> Result<Box<dyn Transport>> {
+        Ok(Engine::open(link::ShmLink::new(setup.endpoint, setup.settings.flag(&SINGLE_COPY))?, setup))
+    }
+}
