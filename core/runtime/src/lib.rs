@@ -3,6 +3,8 @@
 #[doc(hidden)]
 pub mod log;
 #[doc(hidden)]
+pub mod raw;
+#[doc(hidden)]
 pub mod registry;
 #[doc(hidden)]
 pub mod select;

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::LazyLock;
 
+use tutti_builtin as _;
 use tutti_component::{Component, Kind, Manifest};
 
 /// A component with its description.

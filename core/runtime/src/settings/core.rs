@@ -28,6 +28,7 @@ settings! {
     MODULES: Text, "all", "The plugins to load, as a list of names such as `tl/ucp`, or `cuda` for every kind.";
     PLUGIN_PATH: Text, "", "More directories to search for plugins, separated by colons.";
     CONFIG_FILE: Text, "auto", "The settings file. Empty reads none.";
+    CROWDED: Choice(&["auto", "y", "n"]), "auto", "Whether ranks outnumber their cores, and so yield while they wait. `auto` goes by affinity and cgroup quota.", shared;
     LOG_LEVEL: Choice(LEVELS), "warn", "How much to log.";
     LOG_FILE: Text, "stderr", "Where to log: `stderr`, `stdout`, or a file, with `%h` for the host and `%p` for the process id.";
     COLL_TRACE: Choice(LEVELS), "warn", "How much to log about each collective, from `diag` up, whatever the log level.";

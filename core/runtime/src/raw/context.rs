@@ -1,0 +1,224 @@
+//! The handle of a context: creation, progress, and how a rank waits.
+
+use std::pin::pin;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{self, Poll, Waker};
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use tutti_component::{Activity, Result, error};
+
+use super::join::join;
+use super::lock::Lock;
+use super::oob::Alone;
+use super::scheduler::Scheduler;
+use super::{Library, Oob, Request};
+use crate::settings::Config;
+
+/// Idle polls after which a rank with a core of its own offers it anyway, in case the system has
+/// put a peer on the same one. This many take over 100 µs.
+const POLLS_PER_YIELD: u32 = 8192;
+/// Idle polls for which a blocking post waits before the client's own engine gets a turn.
+const BRIEF_POLLS: u32 = 1024;
+/// The same when crowded, where every idle poll yields.
+const BRIEF_YIELDS: u32 = 64;
+/// Idle yields after which a crowded wait starts to sleep. Yielding alone spends a cgroup's quota.
+const YIELDS_BEFORE_SLEEP: u32 = 4096;
+const NAP: Duration = Duration::from_micros(50);
+
+/// A rank's connections and buffers, which its teams share.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Context(&'static Shell);
+
+/// What handles point to. It is reused but never freed, so a stale handle finds it closed.
+struct Shell {
+    /// How many requests are running, so that idle progress is one load.
+    running: AtomicU32,
+    /// Polls in a row in which nothing moved.
+    idle_polls: AtomicU32,
+    inside: Lock<Inside>,
+}
+
+#[derive(Default)]
+struct Inside {
+    core: Option<Scheduler>,
+    /// The handles of requests, between one context and the next.
+    spare_requests: Vec<&'static Request>,
+}
+
+static SPARE_SHELLS: Mutex<Vec<Context>> = Mutex::new(Vec::new());
+
+/// What one poll found.
+struct Pulse {
+    activity: Activity,
+    is_crowded: bool,
+    has_blocked_caller: bool,
+}
+
+impl Context {
+    /// Makes a context. With `oob` this blocks until all its ranks have, and fails on all or none.
+    pub fn create(library: &Library, config: Config, oob: Option<&mut dyn Oob>) -> Result<Self> {
+        let context = Self::vacant(library);
+        let opened = (|| {
+            let mut inside = context.0.inside.lock();
+            let mut core = Scheduler::open(context, library, config)?;
+            core.tasks.adopt(std::mem::take(&mut inside.spare_requests));
+            inside.core = Some(core);
+            drop(inside);
+            let meeting = block_on(join(context, oob.map_or(&mut Alone::default(), |oob| oob)))?;
+            context.with(|core| {
+                core.teams.home = Some(meeting.group);
+                Ok(context)
+            })
+        })();
+        opened.inspect_err(|_| context.destroy())
+    }
+
+    fn vacant(library: &Library) -> Self {
+        let mut spares = SPARE_SHELLS.lock();
+        // The longest unused goes first, so that a stale handle stays harmless for longest.
+        match spares.iter().position(|spare| spare.0.inside.threading() == library.threading) {
+            Some(index) => spares.remove(index),
+            None => {
+                let inside = Lock::new(library.threading, Inside::default());
+                Self(Box::leak(Box::new(Shell { running: 0.into(), idle_polls: 0.into(), inside })))
+            }
+        }
+    }
+
+    /// Its random identity.
+    pub fn endpoint(self) -> Result<u64> {
+        self.with(|core| Ok(core.teams.peers.endpoint(0)))
+    }
+
+    /// Ends the context on this rank, alone. Running requests fail, and its teams end with it.
+    pub fn destroy(self) {
+        self.with_if_open(|core| core.abort_all(&error!(Failed, "the context was destroyed")));
+        while self.0.running.load(Relaxed) > 0 {
+            self.progress();
+        }
+        let mut inside = self.0.inside.lock();
+        // Requests that the client still holds must never come to mean another context's.
+        if let Some(requests) = inside.core.take().and_then(|core| core.tasks.into_spare_requests()) {
+            inside.spare_requests = requests;
+            drop(inside);
+            SPARE_SHELLS.lock().push(self);
+        }
+    }
+
+    /// Advances every running request, and calls the callbacks of those that end.
+    #[inline]
+    pub fn progress(self) {
+        if self.0.running.load(Relaxed) != 0 {
+            self.progress_running();
+        }
+    }
+
+    #[inline(never)]
+    fn progress_running(self) {
+        let pulse = self.poll();
+        if pulse.activity == Activity::Idle && self.pause(&pulse) {
+            if pulse.has_blocked_caller {
+                self.rest_if_crowded();
+            }
+            // Whatever was awaited has probably come, and the client may yield again itself.
+            self.poll();
+        }
+    }
+
+    /// Polls until `request` ends, or nothing has moved for a short while.
+    pub(super) fn wait_briefly(self, request: &Request) {
+        let mut idle = 0;
+        loop {
+            let pulse = self.poll();
+            if request.status() != Request::RUNNING {
+                return;
+            } else if pulse.activity == Activity::Moved {
+                idle = 0;
+            } else if idle >= if pulse.is_crowded { BRIEF_YIELDS } else { BRIEF_POLLS } {
+                return;
+            } else {
+                idle += 1;
+                self.pause(&pulse);
+            }
+        }
+    }
+
+    /// Counts an idle poll, and says whether it gave up the core.
+    #[inline]
+    fn pause(self, pulse: &Pulse) -> bool {
+        let idle = self.0.idle_polls.load(Relaxed).wrapping_add(1);
+        self.0.idle_polls.store(idle, Relaxed);
+        let yields = pulse.is_crowded || idle.is_multiple_of(POLLS_PER_YIELD);
+        if yields {
+            thread::yield_now();
+        }
+        yields
+    }
+
+    /// Sleeps a moment if a caller with nothing else to do has long been yielding in vain.
+    pub(super) fn rest_if_crowded(self) {
+        if self.0.idle_polls.load(Relaxed) > YIELDS_BEFORE_SLEEP
+            && self.with_if_open(|core| core.is_crowded) == Some(true)
+        {
+            thread::sleep(NAP);
+        }
+    }
+
+    #[inline]
+    fn poll(self) -> Pulse {
+        let mut inside = self.0.inside.try_lock();
+        let Some(core) = inside.as_mut().and_then(|inside| inside.core.as_mut()) else {
+            // Another thread is making progress, and may need this core to do it.
+            return Pulse { activity: Activity::Idle, is_crowded: true, has_blocked_caller: false };
+        };
+        let activity = core.progress();
+        let pulse =
+            Pulse { activity, is_crowded: core.is_crowded, has_blocked_caller: core.blocked_callers > 0 };
+        if activity == Activity::Moved {
+            self.0.idle_polls.store(0, Relaxed);
+        }
+        if !core.callbacks.is_empty() {
+            let due: SmallVec<[_; 8]> = core.callbacks.drain(..).collect();
+            drop(inside);
+            for (callback, status) in due {
+                (callback.function)(callback.data, status);
+            }
+        }
+        pulse
+    }
+
+    /// Notes how many requests are running. The caller holds the lock.
+    #[inline]
+    pub(super) fn set_running(self, running: usize) {
+        self.0.running.store(running as u32, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn with_if_open<T>(self, action: impl FnOnce(&mut Scheduler) -> T) -> Option<T> {
+        self.0.inside.lock().core.as_mut().map(action)
+    }
+
+    #[inline]
+    pub(super) fn with<T>(self, action: impl FnOnce(&mut Scheduler) -> Result<T>) -> Result<T> {
+        self.with_if_open(action)
+            .unwrap_or_else(|| Err(error!(InvalidParam, "the context has been destroyed")))
+    }
+}
+
+/// Runs set-up to its end. Nothing is known yet of crowding, so it always shares the core.
+fn block_on<T>(setup: impl Future<Output = T>) -> T {
+    let mut setup = pin!(setup);
+    for turn in 0u64.. {
+        match setup.as_mut().poll(&mut task::Context::from_waker(Waker::noop())) {
+            Poll::Ready(outcome) => return outcome,
+            Poll::Pending if turn < YIELDS_BEFORE_SLEEP.into() => thread::yield_now(),
+            Poll::Pending => thread::sleep(NAP),
+        }
+    }
+    unreachable!()
+}

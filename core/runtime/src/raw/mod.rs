@@ -1,0 +1,39 @@
+//! The core under both the safe Rust API and `libucc`. It is no part of the stable API.
+//!
+//! Handles here are `Copy` and are released by hand, as in C. A call goes
+//! [`Team::init`] → `arguments` → `scheduler` → CL → TL.
+
+#[allow(unsafe_code)]
+mod arguments;
+mod context;
+mod graph;
+mod group;
+mod join;
+mod library;
+#[allow(unsafe_code)]
+mod lock;
+mod oob;
+mod placement;
+mod request;
+mod scheduler;
+mod tasks;
+mod team;
+mod teams;
+mod transports;
+
+pub use arguments::{Arguments, Blocks, Buffer, Integers, Which};
+pub use context::Context;
+pub use library::Library;
+pub use lock::Threading;
+pub use oob::Oob;
+pub use request::{ActiveSet, Callback, Options, Request};
+pub use team::{PendingTeam, Team};
+
+/// Folds `word` into a 64-bit identity. It is the same on every rank and in every build.
+fn mix(identity: u64, word: u64) -> u64 {
+    // The finaliser of SplitMix64, a bijection in which every input bit reaches every output bit.
+    let mut bits = (identity.rotate_left(23) ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15);
+    bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ bits >> 31
+}

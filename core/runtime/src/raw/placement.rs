@@ -1,0 +1,138 @@
+//! Where a rank runs, and whether its machine has more ranks than usable cores.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+use serde::{Deserialize, Serialize};
+
+use super::mix;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Placement {
+    pub host: String,
+    pub pid: u32,
+    /// Equal for ranks that compete for one scheduler, even from different containers.
+    pub kernel: u64,
+    /// Equal for ranks that can reach each other's abstract sockets, and so share memory.
+    pub node: u64,
+    cpus: BTreeSet<u16>,
+    quotas: Vec<Quota>,
+}
+
+/// A cgroup's limit on processor time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+struct Quota {
+    cgroup: u64,
+    millicores: u64,
+}
+
+impl Placement {
+    pub fn of_this_thread() -> Self {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let boot = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| host.clone().into());
+        let kernel = boot.iter().fold(0, |identity, &byte| mix(identity, byte.into()));
+        let network = fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino());
+        let node = mix(mix(kernel, network), rustix::process::geteuid().as_raw().into());
+        let allowed = sched_getaffinity(None).ok();
+        let is_allowed = |&cpu: &u16| allowed.as_ref().is_none_or(|set| set.is_set(cpu.into()));
+        let cpus = (0..CpuSet::MAX_CPU as u16).filter(is_allowed).collect();
+        let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        let quotas = quotas(Path::new("/sys/fs/cgroup"), &membership);
+        Self { host, pid: std::process::id(), kernel, node, cpus, quotas }
+    }
+}
+
+/// The limits of a process's cgroup and of its ancestors, given the text of `/proc/self/cgroup`.
+fn quotas(mount: &Path, membership: &str) -> Vec<Quota> {
+    let quota = |directory: &Path| {
+        let read = |file| fs::read_to_string(directory.join(file)).ok();
+        let text =
+            read("cpu.max").or_else(|| Some(read("cpu.cfs_quota_us")? + &read("cpu.cfs_period_us")?))?;
+        // No limit is written `max` or -1, neither of which parses.
+        let mut microseconds = text.split_whitespace().map(|word| word.parse::<u64>().ok());
+        let millicores = microseconds.next()??.saturating_mul(1000).checked_div(microseconds.next()??)?;
+        Some(Quota { cgroup: fs::metadata(directory).ok()?.ino(), millicores })
+    };
+    let mut found = Vec::new();
+    for line in membership.lines() {
+        let [_, controllers, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { continue };
+        if controllers.is_empty() || controllers.split(',').any(|controller| controller == "cpu") {
+            let leaf = mount.join(controllers).join(path.trim_start_matches('/'));
+            found.extend(leaf.ancestors().take_while(|above| above.starts_with(mount)).filter_map(quota));
+        }
+    }
+    found
+}
+
+/// The kernels on which these ranks cannot all run at once.
+pub(super) fn crowded_kernels<'a>(ranks: impl IntoIterator<Item = &'a Placement>) -> BTreeSet<u64> {
+    let mut by_kernel = BTreeMap::<u64, Vec<&Placement>>::new();
+    for rank in ranks {
+        by_kernel.entry(rank.kernel).or_default().push(rank);
+    }
+    by_kernel.into_iter().filter(|(_, ranks)| is_crowded(ranks)).map(|(kernel, _)| kernel).collect()
+}
+
+fn is_crowded(ranks: &[&Placement]) -> bool {
+    // A launcher may bind each rank to a core of its own, so one rank's mask says nothing alone.
+    let union: BTreeSet<u16> = ranks.iter().flat_map(|rank| &rank.cpus).copied().collect();
+    let masks: BTreeSet<_> = ranks.iter().map(|rank| &rank.cpus).chain([&union]).collect();
+    let quotas: BTreeSet<_> = ranks.iter().flat_map(|rank| &rank.quotas).collect();
+    let confined_to = |mask| ranks.iter().filter(|rank| rank.cpus.is_subset(mask)).count();
+    let charged_to = |quota| ranks.iter().filter(|rank| rank.quotas.contains(quota)).count() as u64;
+    masks.into_iter().any(|mask| confined_to(mask) > mask.len())
+        || quotas.into_iter().any(|quota| charged_to(quota) > quota.millicores.div_ceil(1000))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn crowded(masks: &[&[u16]], quotas: &[Quota]) -> bool {
+        let rank = |cpus: &&[u16]| Placement {
+            cpus: cpus.iter().copied().collect(),
+            quotas: quotas.to_vec(),
+            ..Placement::default()
+        };
+        !crowded_kernels(&masks.iter().map(rank).collect::<Vec<_>>()).is_empty()
+    }
+
+    #[test]
+    fn crowding_follows_the_masks_together() {
+        assert!(!crowded(&[&[0], &[1]], &[]));
+        assert!(!crowded(&[&[0, 1], &[0, 1]], &[]));
+        assert!(crowded(&[&[0, 1], &[0, 1], &[0, 1]], &[]));
+        assert!(crowded(&[&[0], &[0], &[1, 2, 3]], &[]));
+        assert!(crowded(&[&[0, 1], &[1, 2], &[0, 2], &[0]], &[]));
+    }
+
+    #[test]
+    fn a_quota_crowds_ranks_that_have_cores_of_their_own() {
+        assert!(crowded(&[&[0], &[1], &[2]], &[Quota { cgroup: 1, millicores: 2000 }]));
+        assert!(!crowded(&[&[0], &[1], &[2]], &[Quota { cgroup: 1, millicores: 3000 }]));
+    }
+
+    #[test]
+    fn quotas_are_read_from_both_cgroup_versions_and_from_ancestors() {
+        let mount = tempfile::tempdir().unwrap();
+        for (file, text) in [
+            ("job/cpu.max", "150000 100000\n"),
+            ("job/step/cpu.max", "max 100000\n"),
+            ("cpu,cpuacct/old/cpu.cfs_quota_us", "400000\n"),
+            ("cpu,cpuacct/old/cpu.cfs_period_us", "100000\n"),
+            ("cpu,cpuacct/cpu.cfs_quota_us", "-1\n"),
+            ("cpu,cpuacct/cpu.cfs_period_us", "100000\n"),
+        ] {
+            let path = mount.path().join(file);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        let limits = |text| quotas(mount.path(), text).iter().map(|q| q.millicores).collect::<Vec<_>>();
+        assert_eq!(limits("0::/job/step\n"), [1500]);
+        assert_eq!(limits("5:memory:/job\n4:cpu,cpuacct:/old\n"), [4000]);
+        assert_eq!(limits("0::/\n"), [0; 0]);
+    }
+}

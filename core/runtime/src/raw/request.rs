@@ -1,0 +1,118 @@
+//! The handle of one collective, from init to finalize.
+
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::time::Duration;
+
+use tutti_component::{Error, Posted, Result, TaskId};
+
+use super::Context;
+
+/// Called once each time a request ends, with no lock held. It may finalize the request.
+#[derive(Clone, Copy, Debug)]
+pub struct Callback {
+    /// Takes `data` and the final status.
+    pub function: extern "C" fn(data: usize, status: i32),
+    /// The client's own.
+    pub data: usize,
+}
+
+/// The ranks `start + i × stride` for `i` below `size`, among which a broadcast runs.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct ActiveSet {
+    pub start: u64,
+    pub stride: i64,
+    pub size: u64,
+}
+
+/// How a request behaves.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    /// It may be posted again after it has succeeded.
+    pub persistent: bool,
+    /// The caller does nothing but wait for it, so `post` may wait a little itself.
+    pub blocking: bool,
+    /// Matches by this instead of by the order of init calls.
+    pub tag: Option<u32>,
+    /// Runs from each post.
+    pub timeout: Option<Duration>,
+    /// See [`Callback`].
+    pub callback: Option<Callback>,
+    /// See [`ActiveSet`].
+    pub active_set: Option<ActiveSet>,
+}
+
+/// A collective. C clients read the status at offset 0 directly, from any thread.
+///
+/// Its memory is never freed, only reused, so a late look at it is harmless.
+#[repr(C)]
+pub struct Request {
+    status: AtomicI32,
+    pub(super) task: TaskId,
+    context: Context,
+}
+
+impl Request {
+    /// The status of a request that has succeeded. Failures are negative.
+    pub const OK: i32 = 0;
+    /// The status from post until the end.
+    pub const RUNNING: i32 = 1;
+    /// The status before the first post.
+    pub const INITIALIZED: i32 = 2;
+
+    pub(super) fn new(context: Context, task: TaskId) -> Self {
+        Self { status: Self::INITIALIZED.into(), task, context }
+    }
+
+    /// One of the constants above, or a negative [`Status`](tutti_component::Status).
+    #[inline]
+    pub fn status(&self) -> i32 {
+        self.status.load(Ordering::Acquire)
+    }
+
+    #[inline]
+    pub(super) fn set_status(&self, status: i32) {
+        self.status.store(status, Ordering::Release);
+    }
+
+    /// Starts it. After an error no callback runs.
+    #[inline]
+    pub fn post(&self) -> Result<()> {
+        let (posted, after) = self.context.with(|core| core.post(self.task))?;
+        match (posted, after.callback) {
+            (Posted::Complete, Some(callback)) => (callback.function)(callback.data, Self::OK),
+            // Finishing here spares the client's wait loop a turn, and when crowded a yield.
+            (Posted::Running, None) if after.blocking => self.context.wait_briefly(self),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Makes progress until the request is no longer running, and tells how it ended.
+    pub fn wait(&self) -> Result<()> {
+        while self.status() == Self::RUNNING {
+            self.context.wait_briefly(self);
+            self.context.rest_if_crowded();
+        }
+        if self.status() < 0 { Err(self.failure()) } else { Ok(()) }
+    }
+
+    /// Gives it up, if it is running. It ends with `reason` during a later progress call.
+    pub fn abort(&self, reason: Error) {
+        _ = self.context.with(|core| {
+            core.abort(self.task, reason);
+            Ok(())
+        });
+    }
+
+    /// Why it failed.
+    fn failure(&self) -> Error {
+        self.context.with(|core| Ok(core.failure(self.task))).unwrap_or_else(|closed| closed)
+    }
+
+    /// Frees it. It must not be running, and the handle must not be used afterwards.
+    #[inline]
+    pub fn finalize(&self) -> Result<()> {
+        self.context.with_if_open(|core| core.finalize(self.task)).unwrap_or(Ok(()))
+    }
+}

@@ -1,0 +1,91 @@
+//! The handle of a team.
+
+use std::pin::Pin;
+use std::task::{self, Poll, Waker};
+
+use tutti_component::{Rank, Result, TeamId};
+
+use super::join::join;
+use super::scheduler::Scheduler;
+use super::{Arguments, Context, Oob, Options, Request};
+
+/// An ordered set of ranks that run collectives together.
+#[derive(Clone, Copy)]
+pub struct Team {
+    context: Context,
+    id: TeamId,
+    incarnation: u64,
+    rank: Rank,
+    size: Rank,
+}
+
+/// A team whose members are still meeting.
+pub struct PendingTeam(Pin<Box<dyn Future<Output = Result<Team>> + Send>>);
+
+impl PendingTeam {
+    /// Advances the creation. It must not be polled again once it is ready.
+    pub fn poll(&mut self) -> Poll<Result<Team>> {
+        self.0.as_mut().poll(&mut task::Context::from_waker(Waker::noop()))
+    }
+}
+
+impl Team {
+    /// The team whose rank `i` is rank `map[i]` of the context, made without communication.
+    ///
+    /// Teams with the same members and `client_id` must be made in the same order on each member.
+    pub fn from_map(context: Context, map: &[u64], rank: Rank, client_id: Option<u64>) -> Result<Self> {
+        Self::made_by(context, |core| core.teams.create_from_map(map, rank, client_id))
+    }
+
+    /// The team of the ranks of `oob`, who need not have met before.
+    pub fn from_oob(context: Context, mut oob: Box<dyn Oob>) -> PendingTeam {
+        PendingTeam(Box::pin(async move {
+            let meeting = join(context, &mut *oob).await?;
+            Self::made_by(context, |core| core.teams.create(meeting.group, meeting.members, meeting.identity))
+        }))
+    }
+
+    /// The team of these ranks of this one, in this order, made without communication. It
+    /// outlives this one. Its members must pass the same `salt`, and never twice with each other.
+    pub fn subset(self, members: &[Rank], salt: u64) -> Result<Self> {
+        Self::made_by(self.context, |core| {
+            core.teams.check(self.id, self.incarnation)?;
+            // Salt 0 is that of the sub-teams which CLs and active sets use.
+            core.teams.create_within(self.id, members, super::mix(1, salt))
+        })
+    }
+
+    fn made_by(context: Context, create: impl FnOnce(&mut Scheduler) -> Result<TeamId>) -> Result<Self> {
+        context.with(|core| {
+            let id = create(core)?;
+            let state = &core.teams[id];
+            Ok(Self { context, id, incarnation: state.incarnation, rank: state.rank, size: state.shape.size })
+        })
+    }
+
+    /// The context that it lives in.
+    pub fn context(&self) -> Context {
+        self.context
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> Rank {
+        self.size
+    }
+
+    /// Checks a call and chooses how it will run. A refusal leaves the team as it was.
+    #[inline]
+    pub fn init(&self, arguments: &impl Arguments, options: &Options) -> Result<&'static Request> {
+        self.context.with(|core| core.init(self.id, self.incarnation, arguments, options))
+    }
+
+    /// Ends the team on this rank, at once and alone. Its requests can still finish.
+    pub fn destroy(self) -> Result<()> {
+        self.context.with_if_open(|core| core.destroy_team(self.id, self.incarnation)).unwrap_or(Ok(()))
+    }
+}

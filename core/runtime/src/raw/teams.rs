@@ -1,0 +1,217 @@
+//! A context's teams. A team is a rank map and an identity, and making one costs no communication.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use slab::Slab;
+use strum::VariantArray;
+use tutti_component::{
+    CollType, MemoryType, PeerId, Rank, Result, Services, TeamId, TeamInfo, TeamShape, bail, error,
+};
+
+use super::group::{Group, Peers};
+use super::mix;
+use crate::select::Selection;
+use crate::settings::Config;
+
+pub(super) struct TeamState {
+    pub incarnation: u64,
+    pub rank: Rank,
+    pub shape: TeamShape,
+    pub peers: Vec<PeerId>,
+    nodes: Vec<u32>,
+    pub group: Arc<Group>,
+    pub selection: Arc<Selection>,
+    /// The number of untagged calls initialised so far.
+    pub sequence: u64,
+    /// Bit *n* is set once the TL in slot *n* has been told of the team.
+    pub known_to: u64,
+    /// Requests not yet finalized. A destroyed team lingers until the last of them goes.
+    pub requests: usize,
+    pub is_destroyed: bool,
+    pub subteams: HashMap<Vec<Rank>, TeamId>,
+}
+
+impl TeamState {
+    pub fn info(&self, id: TeamId) -> TeamInfo<'_> {
+        let Self { incarnation, rank, shape, .. } = *self;
+        TeamInfo { id, incarnation, rank, shape, peers: &self.peers, nodes: &self.nodes }
+    }
+}
+
+pub(super) struct Teams {
+    pub config: Config,
+    pub peers: Peers,
+    /// The group that the context was created in, whose ranks a map refers to.
+    pub home: Option<Arc<Group>>,
+    live: Slab<TeamState>,
+    /// How many teams each combination of members and client id has had, since clients reuse ids.
+    generations: HashMap<u64, u64>,
+}
+
+impl std::ops::Index<TeamId> for Teams {
+    type Output = TeamState;
+
+    #[inline]
+    fn index(&self, team: TeamId) -> &TeamState {
+        &self.live[team as usize]
+    }
+}
+
+impl std::ops::IndexMut<TeamId> for Teams {
+    #[inline]
+    fn index_mut(&mut self, team: TeamId) -> &mut TeamState {
+        &mut self.live[team as usize]
+    }
+}
+
+impl Teams {
+    pub fn new(config: Config, peers: Peers) -> Self {
+        Self { config, peers, home: None, live: Slab::new(), generations: HashMap::new() }
+    }
+
+    /// The team behind a handle, unless it has been destroyed.
+    #[inline]
+    pub fn check(&mut self, team: TeamId, incarnation: u64) -> Result<&mut TeamState> {
+        let found = self.live.get_mut(team as usize);
+        let found = found.filter(|state| state.incarnation == incarnation && !state.is_destroyed);
+        found.ok_or_else(|| error!(InvalidParam, "the team has been destroyed"))
+    }
+
+    /// Makes the team of these ranks of the context. Members derive one identity without talking.
+    pub fn create_from_map(&mut self, map: &[u64], rank: Rank, client_id: Option<u64>) -> Result<TeamId> {
+        let home = self.home.clone().ok_or_else(|| error!(InvalidParam, "the context is not ready"))?;
+        let peers = pick(&home.members, map.iter().copied(), "the context")?;
+        if peers.get(rank as usize) != Some(&0) {
+            bail!(InvalidParam, "the team's map does not put this process at rank {rank}");
+        }
+        let lineage = self.identify(client_id.map_or(home.identity, |id| mix(home.identity, id)), &peers);
+        let generation = self.generations.entry(lineage).or_default();
+        *generation += 1;
+        let incarnation = mix(lineage, *generation);
+        self.create(home, peers, incarnation)
+    }
+
+    /// Makes a team of some of `parent`'s ranks, with an identity derived from the parent's.
+    pub fn create_within(&mut self, parent: TeamId, members: &[Rank], salt: u64) -> Result<TeamId> {
+        let parent = &self[parent];
+        let peers = pick(&parent.peers, members.iter().map(|&rank| rank.into()), "the team")?;
+        let incarnation = self.identify(mix(parent.incarnation, salt), &peers);
+        self.create(parent.group.clone(), peers, incarnation)
+    }
+
+    pub fn create(&mut self, group: Arc<Group>, peers: Vec<PeerId>, incarnation: u64) -> Result<TeamId> {
+        let Some(rank) = peers.iter().position(|&peer| peer == 0) else {
+            bail!(InvalidParam, "the calling rank is not among the members");
+        };
+        let (shape, nodes) = self.lay_out(&group, &peers);
+        let selection = group.selection(&self.config, shape);
+        if !serves_anything(&selection) {
+            let names: Vec<_> = group.transports.iter().map(|tl| tl.entry.manifest.name).collect();
+            let (size, nodes, names) = (shape.size, shape.nodes, names.join(", "));
+            bail!(
+                NotSupported,
+                "no transport serves {size} ranks on {nodes} node(s); all ranks have: {names}"
+            );
+        }
+        if rank == 0 {
+            tracing::info!("team {incarnation:016x}, {shape:?}:\n{selection}");
+        }
+        let state = TeamState {
+            incarnation,
+            rank: rank as Rank,
+            shape,
+            peers,
+            nodes,
+            group,
+            selection,
+            sequence: 0,
+            known_to: 0,
+            requests: 0,
+            is_destroyed: false,
+            subteams: HashMap::new(),
+        };
+        Ok(self.live.insert(state) as TeamId)
+    }
+
+    pub fn remove(&mut self, team: TeamId) -> TeamState {
+        self.live.remove(team as usize)
+    }
+
+    /// Whether a team of these peers could run any collective.
+    pub fn is_served(&self, group: &Group, peers: &[PeerId]) -> bool {
+        serves_anything(&group.selection(&self.config, self.lay_out(group, peers).0))
+    }
+
+    fn identify(&self, seed: u64, peers: &[PeerId]) -> u64 {
+        peers.iter().fold(seed, |identity, &peer| mix(identity, self.peers.endpoint(peer)))
+    }
+
+    fn lay_out(&self, group: &Group, peers: &[PeerId]) -> (TeamShape, Vec<u32>) {
+        let mut shape = TeamShape { size: peers.len() as Rank, nodes: 0, max_per_node: 0, crowded: false };
+        let mut seen = HashMap::new();
+        let mut nodes = Vec::with_capacity(peers.len());
+        for placement in peers.iter().map(|&peer| self.peers.placement(peer)) {
+            let (node, population) = seen.entry(placement.node).or_insert((shape.nodes, 0));
+            *population += 1;
+            nodes.push(*node);
+            shape.nodes = shape.nodes.max(*node + 1);
+            shape.max_per_node = shape.max_per_node.max(*population);
+            shape.crowded |= group.crowded_kernels.contains(&placement.kernel);
+        }
+        (shape, nodes)
+    }
+}
+
+fn serves_anything(selection: &Selection) -> bool {
+    let calls =
+        CollType::VARIANTS.iter().flat_map(|&kind| MemoryType::VARIANTS.iter().map(move |&m| (kind, m)));
+    calls.into_iter().any(|(kind, memory)| {
+        [0, usize::MAX].iter().any(|&bytes| !selection.transports.candidates(kind, memory, bytes).is_empty())
+    })
+}
+
+/// The peers at these distinct positions of `all`.
+fn pick(all: &[PeerId], positions: impl Iterator<Item = u64>, whole: &str) -> Result<Vec<PeerId>> {
+    let peers = positions.enumerate().map(|(rank, position)| {
+        let size = all.len();
+        let found = usize::try_from(position).ok().and_then(|position| all.get(position)).copied();
+        found.ok_or_else(|| {
+            error!(InvalidParam, "member {rank} maps to {position}, but {whole} has {size} ranks")
+        })
+    });
+    let peers = peers.collect::<Result<Vec<_>>>()?;
+    let mut sorted = peers.clone();
+    sorted.sort_unstable();
+    if sorted.windows(2).any(|pair| pair[0] == pair[1]) {
+        bail!(InvalidParam, "two members map to the same rank of {whole}");
+    }
+    Ok(peers)
+}
+
+impl Services for Teams {
+    fn team(&self, team: TeamId) -> TeamInfo<'_> {
+        self[team].info(team)
+    }
+
+    fn subteam(&mut self, parent: TeamId, members: &[Rank]) -> Result<TeamId> {
+        if let Some(&team) = self[parent].subteams.get(members) {
+            return Ok(team);
+        }
+        let team = self.create_within(parent, members, 0)?;
+        self[parent].subteams.insert(members.to_vec(), team);
+        Ok(team)
+    }
+
+    fn transport_for(
+        &self,
+        team: TeamId,
+        kind: CollType,
+        memory: MemoryType,
+        bytes: usize,
+    ) -> Option<&'static str> {
+        let team = &self[team];
+        let best = team.selection.transports.candidates(kind, memory, bytes).first()?;
+        Some(team.group.transports[best.component as usize].entry.manifest.name)
+    }
+}

@@ -1,0 +1,9 @@
+//! Links the in-tree components, each of which registers itself, so that the core names none.
+
+#![forbid(unsafe_code)]
+
+use tutti_cl_basic as _;
+use tutti_ec_cpu as _;
+use tutti_mc_cpu as _;
+use tutti_tl_self as _;
+use tutti_tl_shm as _;
