@@ -1,6 +1,7 @@
 //! Checks a request, and cuts it into the ranges that kernels take.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::{ptr, slice};
 
 use tutti_component::{
@@ -8,11 +9,11 @@ use tutti_component::{
 };
 
 use crate::generic;
-use crate::kernel::{self, Output};
+use crate::kernel::{self, LINE};
 use crate::table::{Entry, Table};
 
 /// Below this many bytes, neither aligning nor streaming repays its set-up.
-const SHORT: usize = 512;
+const SHORT: usize = 256;
 
 /// The size of the buffer for results that cannot go straight to their place.
 const STAGE: usize = 4096;
@@ -48,24 +49,18 @@ impl CpuExecutor {
     unsafe fn reduce_long(&self, entry: &Entry, reduction: &Reduction<'_>, divisor: u32) {
         let &Reduction { dst, sources, datatype, store, .. } = reduction;
         let (to, len) = (dst.as_ptr(), dst.len());
-        let cached = Output { divisor, store: Store::Cached };
-        let lines = kernel::whole_lines(to, len);
-        let can_split = entry.streams && lines.start & (datatype.size() - 1) == 0;
+        let head = kernel::whole_lines(to, len).start;
+        let can_align = entry.bulk.is_some() && head & (datatype.size() - 1) == 0;
         let divides_later = divisor > 1 && entry.divide.is_some();
-        // SAFETY: every range is whole elements of the spans, and only whole lines are streamed.
+        // SAFETY: every range is whole elements of the spans, and a streamed one starts a line.
         unsafe {
-            if divides_later || store == Store::Streaming && !can_split {
+            if divides_later || store == Store::Streaming && !can_align {
                 self.reduce_staged(entry, reduction, divisor);
-            } else if can_split {
-                if lines.start > 0 {
-                    (entry.short)(to, sources, 0..lines.start, cached);
-                }
-                (entry.long)(to.add(lines.start), sources, lines.clone(), Output { divisor, store });
-                if lines.end < len {
-                    (entry.short)(to.add(lines.end), sources, lines.end..len, cached);
-                }
+            } else if can_align && head > 0 {
+                (entry.kernel)(to, sources, 0..head, divisor);
+                reduce_range(entry, to.add(head), sources, head..len, divisor, store);
             } else {
-                (entry.long)(to, sources, 0..len, cached);
+                reduce_range(entry, to, sources, 0..len, divisor, store);
             }
         }
         if store == Store::Streaming {
@@ -84,10 +79,9 @@ impl CpuExecutor {
         let stage = scratch.start();
         for at in (0..dst.len()).step_by(STAGE) {
             let len = STAGE.min(dst.len() - at);
-            let kernel = if len < SHORT { entry.short } else { entry.long };
             // SAFETY: the piece is whole elements, and the kernel fills `len` bytes of the stage.
             unsafe {
-                kernel(stage, sources, at..at + len, Output { divisor, store: Store::Cached });
+                reduce_range(entry, stage, sources, at..at + len, divisor, Store::Cached);
                 if let Some(divide) = entry.divide {
                     divide(slice::from_raw_parts_mut(stage, len), divisor);
                 }
@@ -96,6 +90,32 @@ impl CpuExecutor {
                     Store::Streaming => self.table.stream_copy()(dst.as_ptr().add(at), stage, len),
                 }
             }
+        }
+    }
+}
+
+/// Gives the bulk kernel as much as it can take, and the other kernel the rest.
+///
+/// # Safety
+/// As for a [`BulkKernel`](kernel::BulkKernel), at any length.
+#[inline]
+unsafe fn reduce_range(
+    entry: &Entry,
+    to: *mut u8,
+    sources: &[Span],
+    Range { start, end }: Range<usize>,
+    divisor: u32,
+    store: Store,
+) {
+    let mut rest = start;
+    // SAFETY: a line is a whole number of elements, so both parts are.
+    unsafe {
+        if let Some(bulk) = entry.bulk {
+            rest = end - (end - start) % LINE;
+            bulk(to, sources, start..rest, divisor, store);
+        }
+        if rest < end {
+            (entry.kernel)(to.add(rest - start), sources, rest..end, divisor);
         }
     }
 }
@@ -125,7 +145,9 @@ impl Executor for CpuExecutor {
     fn reduce(&self, reduction: &Reduction<'_>) -> Result<Ticket> {
         let &Reduction { dst, sources, datatype, op, divisor, .. } = reduction;
         let len = dst.len();
-        if sources.len() < 2 || sources.iter().any(|source| source.len() != len) {
+        let fits = |source: &Span| source.len() == len;
+        if !matches!(sources, [first, second, rest @ ..] if fits(first) && fits(second) && rest.iter().all(fits))
+        {
             return Err(refusal(reduction));
         }
         let &Datatype::Scalar(scalar) = datatype else {
@@ -141,7 +163,7 @@ impl Executor for CpuExecutor {
         // SAFETY: the spans are on loan and have passed the checks, and the table suits the processor.
         unsafe {
             if len < SHORT && (divisor == 1 || entry.divide.is_none()) {
-                (entry.short)(dst.as_ptr(), sources, 0..len, Output { divisor, store: Store::Cached });
+                (entry.kernel)(dst.as_ptr(), sources, 0..len, divisor);
             } else {
                 self.reduce_long(entry, reduction, divisor);
             }

@@ -1,12 +1,14 @@
 //! The loops over memory.
 
+use std::arch::asm;
+use std::hint::unreachable_unchecked;
 use std::ops::Range;
 use std::ptr;
 
 use tutti_component::{Span, Store};
 
 use crate::fold::Fold;
-use crate::vector::Vector;
+use crate::vector::{Divisible, Vector};
 use crate::wide::Operation;
 
 /// The size of a cache line, which is the unit that streaming stores must fill.
@@ -15,22 +17,22 @@ pub(crate) const LINE: usize = 64;
 /// How many vectors are reduced together, to hide the latency of the arithmetic.
 const UNROLL: usize = 4;
 
-/// What happens to results on their way out.
-#[derive(Clone, Copy)]
-#[repr(C, align(8))] // Passed in one register.
-pub(crate) struct Output {
-    /// What a sum of floats is divided by.
-    pub divisor: u32,
-    pub store: Store,
-}
-
-/// Reduces the bytes `range` of `sources` into as many bytes at `to`.
+/// Reduces the bytes `range` of `sources` into as many bytes at `to`. Only a sum of floats is
+/// divided by `divisor`.
 ///
 /// # Safety
 /// The processor has the kernel's instructions. There are two or more sources, and `range` is
 /// whole elements within each. The output is writable, and overlaps a source's range exactly or
-/// not at all. If it is streamed it is whole, aligned lines, and [`fence`] follows.
-pub(crate) type Kernel = unsafe fn(to: *mut u8, sources: &[Span], range: Range<usize>, output: Output);
+/// not at all.
+pub(crate) type Kernel = unsafe fn(to: *mut u8, sources: &[Span], range: Range<usize>, divisor: u32);
+
+/// Like a [`Kernel`], with more bandwidth and more set-up.
+///
+/// # Safety
+/// As for a [`Kernel`], and the length is a multiple of [`LINE`]. A streamed output is aligned
+/// to a line, and [`fence`] follows.
+pub(crate) type BulkKernel =
+    unsafe fn(to: *mut u8, sources: &[Span], range: Range<usize>, divisor: u32, store: Store);
 
 /// Copies `len` bytes, writing whole lines past the cache.
 ///
@@ -60,70 +62,110 @@ pub(crate) fn whole_lines(start: *const u8, len: usize) -> Range<usize> {
     head..len - (len - head) % LINE
 }
 
+/// Keeps the compiler from unrolling the loop that this is in, which for the usual handful of
+/// sources only adds code and set-up.
+#[inline(always)]
+fn stay_rolled() {
+    // SAFETY: there are no instructions.
+    unsafe { asm!("", options(nomem, nostack, preserves_flags)) }
+}
+
 /// The body of a [`Kernel`] that works on vectors.
 #[inline(always)]
-pub(crate) unsafe fn reduce<V: Vector, F: Fold>(
+pub(crate) unsafe fn reduce<V: Divisible, F: Fold>(
     to: *mut u8,
     sources: &[Span],
-    Range { start, end }: Range<usize>,
-    output: Output,
+    Range { start: mut at, end }: Range<usize>,
+    divisor: u32,
 ) {
-    let mut at = start;
+    let to = to.wrapping_sub(at);
     // SAFETY: each step stays inside the range, and reads all its sources before it writes.
     unsafe {
-        std::hint::assert_unchecked(sources.len() >= 2);
-        while end - at >= UNROLL * size_of::<V>() {
-            reduce_vectors::<V, F, UNROLL>(to.add(at - start), sources, at, output);
-            at += UNROLL * size_of::<V>();
-        }
         while end - at >= size_of::<V>() {
-            reduce_vectors::<V, F, 1>(to.add(at - start), sources, at, output);
+            reduce_vectors::<V, F, 1>(to.wrapping_add(at), sources, at, divisor, Store::Cached);
             at += size_of::<V>();
         }
         if at < end {
+            let [first, rest @ ..] = sources else { unreachable_unchecked() };
             let len = end - at;
-            let mut partial = F::lift(V::load_part(sources[0].as_ptr().add(at), len));
-            for source in &sources[1..] {
+            let mut partial = F::lift(V::load_part(first.as_ptr().add(at), len));
+            for source in rest {
                 partial = F::combine::<V>(partial, F::lift(V::load_part(source.as_ptr().add(at), len)));
+                stay_rolled();
             }
-            F::finish::<V>(partial, output.divisor).store_part(to.add(at - start), len);
+            F::finish::<V>(partial, divisor).store_part(to.wrapping_add(at), len);
         }
     }
 }
 
-/// Reduces the `N` vectors at offset `at` of each source, under the conditions of a [`Kernel`].
+/// The body of a [`BulkKernel`].
 #[inline(always)]
+pub(crate) unsafe fn reduce_bulk<V: Vector, F: Fold>(
+    to: *mut u8,
+    sources: &[Span],
+    Range { start: mut at, end }: Range<usize>,
+    divisor: u32,
+    store: Store,
+) {
+    let to = to.wrapping_sub(at);
+    // SAFETY: the range is a whole number of vectors, and each step reads before it writes.
+    unsafe {
+        while end - at >= UNROLL * size_of::<V>() {
+            reduce_vectors::<V, F, UNROLL>(to.wrapping_add(at), sources, at, divisor, store);
+            at += UNROLL * size_of::<V>();
+        }
+        while at < end {
+            reduce_vectors::<V, F, 1>(to.wrapping_add(at), sources, at, divisor, store);
+            at += size_of::<V>();
+        }
+    }
+}
+
+/// Reduces the `N` vectors at offset `at` of each source, under the conditions of a kernel.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)] // Iterators that are inlined this often slow the build.
 unsafe fn reduce_vectors<V: Vector, F: Fold, const N: usize>(
     to: *mut u8,
     sources: &[Span],
     at: usize,
-    output: Output,
+    divisor: u32,
+    store: Store,
 ) {
-    // SAFETY: the caller lends `N` vectors of each source and of the output.
+    macro_rules! lift {
+        ($source:expr, $index:expr) => {
+            F::lift($source.as_ptr().add(at).cast::<V>().add($index).read_unaligned())
+        };
+    }
+    // SAFETY: the caller lends `N` vectors of the output and of each of two or more sources.
     unsafe {
-        let first = sources[0].as_ptr().add(at).cast::<V>();
-        let mut partials = [F::lift(first.read_unaligned()); N];
-        for (index, partial) in partials.iter_mut().enumerate().skip(1) {
-            *partial = F::lift(first.add(index).read_unaligned());
+        let [first, second, rest @ ..] = sources else { unreachable_unchecked() };
+        let mut results = [first.as_ptr().add(at).cast::<V>().read_unaligned(); N];
+        let mut partials = [F::lift(results[0]); N];
+        for index in 0..N {
+            partials[index] = F::combine::<V>(lift!(first, index), lift!(second, index));
         }
-        for source in &sources[1..] {
-            let next = source.as_ptr().add(at).cast::<V>();
-            for (index, partial) in partials.iter_mut().enumerate() {
-                *partial = F::combine::<V>(*partial, F::lift(next.add(index).read_unaligned()));
+        for source in rest {
+            for index in 0..N {
+                partials[index] = F::combine::<V>(partials[index], lift!(source, index));
             }
+            stay_rolled();
         }
-        for (index, partial) in partials.iter().enumerate() {
-            let (result, to) = (F::finish::<V>(*partial, output.divisor), to.cast::<V>().add(index));
-            match output.store {
-                Store::Cached => to.write_unaligned(result),
-                Store::Streaming => result.stream(to.cast()),
+        for index in 0..N {
+            results[index] = F::finish(partials[index], divisor);
+        }
+        match store {
+            Store::Cached => to.cast::<[V; N]>().write_unaligned(results),
+            Store::Streaming => {
+                for index in 0..N {
+                    results[index].stream(to.add(index * size_of::<V>()));
+                }
             }
         }
     }
 }
 
-/// A [`Kernel`] that works on one element at a time, and never streams.
-pub(crate) unsafe fn each<O: Operation>(to: *mut u8, sources: &[Span], range: Range<usize>, output: Output) {
+/// A [`Kernel`] that works on one element at a time.
+pub(crate) unsafe fn each<O: Operation>(to: *mut u8, sources: &[Span], range: Range<usize>, divisor: u32) {
     for index in 0..range.len() / size_of::<O::Element>() {
         // SAFETY: the element is inside the range, and any bits are valid in it.
         let read = |source: &Span| unsafe {
@@ -131,7 +173,7 @@ pub(crate) unsafe fn each<O: Operation>(to: *mut u8, sources: &[Span], range: Ra
         };
         let result = sources[1..].iter().map(read).fold(read(&sources[0]), O::combine);
         // SAFETY: the output is as long as the range.
-        unsafe { to.cast::<O::Element>().add(index).write_unaligned(O::finish(result, output.divisor)) }
+        unsafe { to.cast::<O::Element>().add(index).write_unaligned(O::finish(result, divisor)) }
     }
 }
 

@@ -4,9 +4,9 @@ use strum::VariantArray;
 use tutti_component::{ReduceOp, Scalar};
 
 use crate::fold::*;
-use crate::kernel::{self, Divide, Kernel, StreamCopy};
+use crate::kernel::{self, BulkKernel, Divide, Kernel, StreamCopy};
 use crate::long_double::LongDouble;
-use crate::vector::Vector;
+use crate::vector::{Divisible, Vector};
 use crate::wide::{self, Complex};
 
 const OPS: usize = ReduceOp::Avg as usize + 1;
@@ -14,14 +14,11 @@ const OPS: usize = ReduceOp::Avg as usize + 1;
 /// How to run one operation on one type.
 #[derive(Clone, Copy)]
 pub(crate) struct Entry {
-    /// The kernel with the least latency.
-    pub short: Kernel,
-    /// The kernel with the most bandwidth.
-    pub long: Kernel,
+    pub kernel: Kernel,
+    /// Only types that fit a SIMD lane have one.
+    pub bulk: Option<BulkKernel>,
     /// The second half of an integer average, whose kernels only add.
     pub divide: Option<Divide>,
-    /// Whether the kernels can write past the cache.
-    pub streams: bool,
 }
 
 /// Kernels that this processor can run.
@@ -31,8 +28,8 @@ pub(crate) struct Table {
 }
 
 impl Table {
-    /// Kernels that use `S` for short data and `L` for long, if the processor has both.
-    pub fn new<S: Vector, L: Vector>() -> Option<Self> {
+    /// Kernels that use `S` for short ranges and `L` for bulk, if the processor has both.
+    pub fn new<S: Divisible, L: Vector>() -> Option<Self> {
         if !(S::is_available() && L::is_available()) {
             return None;
         }
@@ -57,11 +54,11 @@ impl Table {
     }
 }
 
-fn vector_entry<S: Vector, L: Vector>(scalar: Scalar, op: ReduceOp) -> Option<Entry> {
+fn vector_entry<S: Divisible, L: Vector>(scalar: Scalar, op: ReduceOp) -> Option<Entry> {
     use {ReduceOp::*, Scalar::*};
     macro_rules! by {
         ($fold:ty) => {
-            Some(Entry { short: S::reduce::<$fold>, long: L::reduce::<$fold>, divide: None, streams: true })
+            Some(Entry { kernel: S::reduce::<$fold>, bulk: Some(L::reduce_bulk::<$fold>), divide: None })
         };
     }
     macro_rules! unsigned {
@@ -136,7 +133,7 @@ fn wide_entry(scalar: Scalar, op: ReduceOp) -> Option<Entry> {
         (Float128Complex, Prod) => kernel::each::<wide::Multiply<Complex<LongDouble>>>,
         _ => return None,
     };
-    Some(Entry { short: kernel, long: kernel, divide: None, streams: false })
+    Some(Entry { kernel, bulk: None, divide: None })
 }
 
 fn integer_division(scalar: Scalar) -> Option<Divide> {

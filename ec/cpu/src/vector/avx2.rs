@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Vector, load_ends, store_ends};
+use super::{Divisible, Vector, load_ends, store_ends};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -14,30 +14,6 @@ unsafe impl Vector for Avx2 {
 
     fn is_available() -> bool {
         is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
-    }
-
-    #[inline(always)]
-    unsafe fn load_part(from: *const u8, len: usize) -> Self {
-        // SAFETY: the caller lends `len` bytes, and each read lies within them.
-        unsafe {
-            if len >= 16 {
-                return Self(_mm256_loadu2_m128i(from.add(len - 16).cast(), from.cast()));
-            }
-            let [first, last] = load_ends(from, len);
-            Self(_mm256_set_epi64x(0, 0, last.cast_signed(), first.cast_signed()))
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn store_part(self, to: *mut u8, len: usize) {
-        // SAFETY: the caller lends `len` bytes, and each write lies within them.
-        unsafe {
-            if len >= 16 {
-                return _mm256_storeu2_m128i(to.add(len - 16).cast(), to.cast(), self.0);
-            }
-            let ends = [_mm256_extract_epi64::<0>(self.0), _mm256_extract_epi64::<1>(self.0)];
-            store_ends(ends.map(i64::cast_unsigned), to, len);
-        }
     }
 
     #[inline(always)]
@@ -100,6 +76,34 @@ unsafe impl Vector for Avx2 {
         shr_each_u32 = _mm256_srlv_epi32;
         nan_to_f32 = nan_to_f32;
         nan_to_f64 = nan_to_f64;
+    }
+}
+
+impl Divisible for Avx2 {
+    divisible_entry_point!("avx2,f16c");
+
+    #[inline(always)]
+    unsafe fn load_part(from: *const u8, len: usize) -> Self {
+        // SAFETY: the caller lends `len` bytes, and each read lies within them.
+        unsafe {
+            if len >= 16 {
+                return Self(_mm256_loadu2_m128i(from.add(len - 16).cast(), from.cast()));
+            }
+            let [first, last] = load_ends(from, len);
+            Self(_mm256_set_epi64x(0, 0, last.cast_signed(), first.cast_signed()))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_part(self, to: *mut u8, len: usize) {
+        // SAFETY: the caller lends `len` bytes, and each write lies within them.
+        unsafe {
+            if len >= 16 {
+                return _mm256_storeu2_m128i(to.add(len - 16).cast(), to.cast(), self.0);
+            }
+            let ends = [_mm256_extract_epi64::<0>(self.0), _mm256_extract_epi64::<1>(self.0)];
+            store_ends(ends.map(i64::cast_unsigned), to, len);
+        }
     }
 }
 

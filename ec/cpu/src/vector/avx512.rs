@@ -19,18 +19,6 @@ unsafe impl Vector for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn load_part(from: *const u8, len: usize) -> Self {
-        // SAFETY: the caller lends `len` bytes, and the mask hides the rest.
-        Self(unsafe { _mm512_maskz_loadu_epi8((1 << len) - 1, from.cast()) })
-    }
-
-    #[inline(always)]
-    unsafe fn store_part(self, to: *mut u8, len: usize) {
-        // SAFETY: the caller lends `len` bytes, and the mask hides the rest.
-        unsafe { _mm512_mask_storeu_epi8(to.cast(), (1 << len) - 1, self.0) }
-    }
-
-    #[inline(always)]
     unsafe fn stream(self, to: *mut u8) {
         // SAFETY: the caller lends an aligned vector's worth.
         unsafe { _mm512_stream_si512(to.cast(), self.0) }

@@ -5,29 +5,45 @@
 
 use std::ops::Range;
 
-use tutti_component::Span;
+use tutti_component::{Span, Store};
 
 use crate::fold::Fold;
-use crate::kernel::Output;
 
 /// Implements the entry points of [`Vector`], compiled for the given target features.
 macro_rules! entry_points {
     ($($features:literal)?) => {
         $(#[target_feature(enable = $features)])?
-        unsafe fn reduce<F: $crate::fold::Fold>(
+        unsafe fn reduce_bulk<F: $crate::fold::Fold>(
             to: *mut u8,
             sources: &[tutti_component::Span],
             range: std::ops::Range<usize>,
-            output: $crate::kernel::Output,
+            divisor: u32,
+            store: tutti_component::Store,
         ) {
             // SAFETY: the caller's promise is the same.
-            unsafe { $crate::kernel::reduce::<Self, F>(to, sources, range, output) }
+            unsafe { $crate::kernel::reduce_bulk::<Self, F>(to, sources, range, divisor, store) }
         }
 
         $(#[target_feature(enable = $features)])?
         unsafe fn stream_copy(to: *mut u8, from: *const u8, len: usize) {
             // SAFETY: the caller's promise is the same.
             unsafe { $crate::kernel::stream_copy::<Self>(to, from, len) }
+        }
+    };
+}
+
+/// Implements the entry point of [`Divisible`], compiled for the given target features.
+macro_rules! divisible_entry_point {
+    ($($features:literal)?) => {
+        $(#[target_feature(enable = $features)])?
+        unsafe fn reduce<F: $crate::fold::Fold>(
+            to: *mut u8,
+            sources: &[tutti_component::Span],
+            range: std::ops::Range<usize>,
+            divisor: u32,
+        ) {
+            // SAFETY: the caller's promise is the same.
+            unsafe { $crate::kernel::reduce::<Self, F>(to, sources, range, divisor) }
         }
     };
 }
@@ -85,17 +101,17 @@ pub(crate) unsafe trait Vector: Copy {
     /// Whether this processor has the instructions, which every `unsafe` function here needs.
     fn is_available() -> bool;
 
-    /// A [`Kernel`](crate::kernel::Kernel).
-    unsafe fn reduce<F: Fold>(to: *mut u8, sources: &[Span], range: Range<usize>, output: Output);
+    /// A [`BulkKernel`](crate::kernel::BulkKernel).
+    unsafe fn reduce_bulk<F: Fold>(
+        to: *mut u8,
+        sources: &[Span],
+        range: Range<usize>,
+        divisor: u32,
+        store: Store,
+    );
 
     /// A [`StreamCopy`](crate::kernel::StreamCopy).
     unsafe fn stream_copy(to: *mut u8, from: *const u8, len: usize);
-
-    /// Reads `len` bytes, fewer than a vector but not none. Lanes stay whole, but may move or repeat.
-    unsafe fn load_part(from: *const u8, len: usize) -> Self;
-
-    /// Writes `len` bytes from where `load_part` puts them.
-    unsafe fn store_part(self, to: *mut u8, len: usize);
 
     /// Writes past the cache, to an address aligned to the vector's size.
     unsafe fn stream(self, to: *mut u8);
@@ -196,6 +212,18 @@ pub(crate) unsafe trait Vector: Copy {
         nan_to_f32: u32 = |a, nan| if a << 1 > f32::INFINITY.to_bits() << 1 { nan } else { a };
         nan_to_f64: u64 = |a, nan| if a << 1 > f64::INFINITY.to_bits() << 1 { nan } else { a };
     }
+}
+
+/// A vector that can be filled in part, and so can reduce any length.
+pub(crate) trait Divisible: Vector {
+    /// A [`Kernel`](crate::kernel::Kernel).
+    unsafe fn reduce<F: Fold>(to: *mut u8, sources: &[Span], range: Range<usize>, divisor: u32);
+
+    /// Reads `len` bytes, fewer than a vector but not none. Lanes stay whole, but may move or repeat.
+    unsafe fn load_part(from: *const u8, len: usize) -> Self;
+
+    /// Writes `len` bytes from where `load_part` puts them.
+    unsafe fn store_part(self, to: *mut u8, len: usize);
 }
 
 /// Reads 1 to 15 bytes as their first and their last 8, 4, 2 or 1, which may overlap.

@@ -3,7 +3,7 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::{Vector, load_ends, store_ends};
+use super::{Divisible, Vector, load_ends, store_ends};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -15,18 +15,6 @@ unsafe impl Vector for Neon {
 
     fn is_available() -> bool {
         is_aarch64_feature_detected!("neon")
-    }
-
-    #[inline(always)]
-    unsafe fn load_part(from: *const u8, len: usize) -> Self {
-        // SAFETY: the caller lends 1 to 15 bytes.
-        unsafe { Self(vld1q_u64(load_ends(from, len).as_ptr())) }
-    }
-
-    #[inline(always)]
-    unsafe fn store_part(self, to: *mut u8, len: usize) {
-        // SAFETY: the caller lends 1 to 15 bytes.
-        unsafe { store_ends([vgetq_lane_u64::<0>(self.0), vgetq_lane_u64::<1>(self.0)], to, len) }
     }
 
     #[inline(always)]
@@ -113,5 +101,21 @@ unsafe impl Vector for Neon {
         shr_each_u32 = |value, bits| vshlq_u32(value, vnegq_s32(bits));
         nan_to_f32 = |value, nan| vbslq_f32(vceqq_f32(value, value), value, nan);
         nan_to_f64 = |value, nan| vbslq_f64(vceqq_f64(value, value), value, nan);
+    }
+}
+
+impl Divisible for Neon {
+    divisible_entry_point!("neon");
+
+    #[inline(always)]
+    unsafe fn load_part(from: *const u8, len: usize) -> Self {
+        // SAFETY: the caller lends 1 to 15 bytes.
+        unsafe { Self(vld1q_u64(load_ends(from, len).as_ptr())) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_part(self, to: *mut u8, len: usize) {
+        // SAFETY: the caller lends 1 to 15 bytes.
+        unsafe { store_ends([vgetq_lane_u64::<0>(self.0), vgetq_lane_u64::<1>(self.0)], to, len) }
     }
 }

@@ -1,6 +1,6 @@
 //! Sixteen bytes in plain Rust, which the compiler vectorises as far as the baseline allows.
 
-use super::{Vector, load_ends, store_ends};
+use super::{Divisible, Vector, load_ends, store_ends};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -12,18 +12,6 @@ unsafe impl Vector for Portable {
 
     fn is_available() -> bool {
         true
-    }
-
-    #[inline(always)]
-    unsafe fn load_part(from: *const u8, len: usize) -> Self {
-        // SAFETY: the caller lends 1 to 15 bytes.
-        Self(unsafe { load_ends(from, len) })
-    }
-
-    #[inline(always)]
-    unsafe fn store_part(self, to: *mut u8, len: usize) {
-        // SAFETY: the caller lends 1 to 15 bytes.
-        unsafe { store_ends(self.0, to, len) }
     }
 
     /// Plain Rust has no way past the cache.
@@ -44,6 +32,22 @@ unsafe impl Vector for Portable {
     #[inline]
     fn narrow_f16(self, second: Self) -> Self {
         self.zip(second, |even, odd| narrow(even) | narrow(odd) << 16)
+    }
+}
+
+impl Divisible for Portable {
+    divisible_entry_point!();
+
+    #[inline(always)]
+    unsafe fn load_part(from: *const u8, len: usize) -> Self {
+        // SAFETY: the caller lends 1 to 15 bytes.
+        Self(unsafe { load_ends(from, len) })
+    }
+
+    #[inline(always)]
+    unsafe fn store_part(self, to: *mut u8, len: usize) {
+        // SAFETY: the caller lends 1 to 15 bytes.
+        unsafe { store_ends(self.0, to, len) }
     }
 }
 

@@ -19,7 +19,7 @@ unsafe extern "C" fn combine(
     count: usize,
 ) -> i32 {
     let alignment = 1 << size.trailing_zeros().min(6);
-    if right == dst || (dst.addr() | left.addr() | right.addr()) % alignment != 0 {
+    if right == dst || !(dst.addr() | left.addr() | right.addr()).is_multiple_of(alignment) {
         return -3;
     }
     for at in 0..count * size {

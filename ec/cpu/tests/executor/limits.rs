@@ -1,5 +1,6 @@
 //! Requests that are refused, and ones that are merely huge.
 
+use rustix::mm::{Advice, madvise};
 use tutti_component::ReduceOp::{Avg, Band, Max, Sum};
 use tutti_component::Status::{InvalidParam, NotSupported};
 use tutti_component::{Datatype, HostBuffer, Reduction, Scalar, Span, Store};
@@ -28,6 +29,14 @@ fn bad_requests_name_their_cause() {
     assert_eq!(copy.unwrap_err().status(), InvalidParam);
 }
 
+/// Spares the test two million page faults, where the kernel has huge pages.
+fn prefer_huge_pages(bytes: &mut [u8]) {
+    let skipped = bytes.as_ptr().align_offset(2 << 20);
+    let aligned = &mut bytes[skipped..];
+    // SAFETY: this advice leaves the contents as they are.
+    let _ = unsafe { madvise(aligned.as_mut_ptr().cast(), aligned.len(), Advice::LinuxHugepage) };
+}
+
 #[test]
 fn lengths_above_4_gib_are_whole() {
     const LEN: usize = (4 << 30) + 1001;
@@ -37,6 +46,8 @@ fn lengths_above_4_gib_are_whole() {
     for (&at, value) in marks.iter().zip(1..) {
         input[at] = value;
     }
+    prefer_huge_pages(&mut output);
+    prefer_huge_pages(&mut input);
     // SAFETY: the vectors are left alone until the executor has returned.
     let [dst, src] =
         [&mut output, &mut input].map(|bytes| unsafe { Span::new(bytes.as_mut_ptr() as usize, LEN) });
