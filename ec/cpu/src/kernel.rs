@@ -14,8 +14,13 @@ use crate::wide::Operation;
 /// The size of a cache line, which is the unit that streaming stores must fill.
 pub(crate) const LINE: usize = 64;
 
-/// How many vectors are reduced together, to hide the latency of the arithmetic.
+/// How many vectors are reduced together, to hide the latency of the arithmetic. Nothing is prefetched:
+/// the hardware does as well, even on lines that another core has just written.
 const UNROLL: usize = 4;
+
+/// How many bytes ahead of its stores a kernel claims the output's lines. Sources are left to the
+/// hardware's prefetcher, which does as well even on lines that another core has just written.
+const CLAIM_AHEAD: usize = 768;
 
 /// Reduces the bytes `range` of `sources` into as many bytes at `to`. Only a sum of floats is
 /// divided by `divisor`.
@@ -111,6 +116,12 @@ pub(crate) unsafe fn reduce_bulk<V: Vector, F: Fold>(
     // SAFETY: the range is a whole number of vectors, and each step reads before it writes.
     unsafe {
         while end - at >= UNROLL * size_of::<V>() {
+            // Lines past the end may be another core's, and must not be taken from it.
+            if store == Store::Cached && end - at >= CLAIM_AHEAD + UNROLL * size_of::<V>() {
+                for line in 0..UNROLL * size_of::<V>() / LINE {
+                    V::claim(to.wrapping_add(at + CLAIM_AHEAD + line * LINE));
+                }
+            }
             reduce_vectors::<V, F, UNROLL>(to.wrapping_add(at), sources, at, divisor, store);
             at += UNROLL * size_of::<V>();
         }

@@ -7,6 +7,8 @@
 //! - `max` and `min` give NaN if any operand is NaN, and order -0 below +0.
 //! - A complex product is (*ac* − *bd*) + (*ad* + *bc*)*i*, with each step rounded.
 //! - The six padding bytes of an x87 `long double` are written as zeros.
+//!
+//! Like C code, the kernels follow the calling thread's rounding mode and flush-to-zero flags.
 
 #[allow(unsafe_code)]
 mod executor;

@@ -1,5 +1,6 @@
 //! AVX2 with F16C.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::{Divisible, Vector, load_ends, store_ends};
@@ -20,6 +21,12 @@ unsafe impl Vector for Avx2 {
     unsafe fn stream(self, to: *mut u8) {
         // SAFETY: the caller lends an aligned vector's worth.
         unsafe { _mm256_stream_si256(to.cast(), self.0) }
+    }
+
+    #[inline(always)]
+    fn claim(line: *mut u8) {
+        // SAFETY: a prefetch never faults, and a 64-bit processor that lacks this one skips it.
+        unsafe { asm!("prefetchw [{}]", in(reg) line, options(readonly, nostack, preserves_flags)) }
     }
 
     #[inline(always)]

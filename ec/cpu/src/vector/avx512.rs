@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::Vector;
+use super::{Avx2, Vector};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -22,6 +22,11 @@ unsafe impl Vector for Avx512 {
     unsafe fn stream(self, to: *mut u8) {
         // SAFETY: the caller lends an aligned vector's worth.
         unsafe { _mm512_stream_si512(to.cast(), self.0) }
+    }
+
+    #[inline(always)]
+    fn claim(line: *mut u8) {
+        Avx2::claim(line);
     }
 
     #[inline(always)]
