@@ -1,0 +1,53 @@
+//! `ucc_coll_req_h`, which is the core's request itself.
+
+use std::mem::MaybeUninit;
+
+use tutti::raw::{Arguments, Request};
+
+use crate::abi::{UCC_OK, ucc_coll_args_t, ucc_status_t};
+use crate::arguments::ClientArguments;
+use crate::boundary::{Out, enter, not_null, required};
+use crate::team::TeamHandle;
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucc_collective_init(
+    args: *const ucc_coll_args_t,
+    request: Out<&'static Request>,
+    team: Option<&TeamHandle>,
+) -> ucc_status_t {
+    enter("ucc_collective_init", || {
+        not_null(args, "args")?;
+        let (request, handle) = (required(request, "request")?, required(team, "the team")?);
+        // SAFETY: the client has filled in what the collective and the mask make valid.
+        let arguments = unsafe { ClientArguments::new(args, handle.has_signed_displacements)? };
+        let made = handle.team()?.init(&arguments, &arguments.options()?);
+        request.write(made.map_err(|error| error.during(arguments.kind()))?);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucc_collective_post(request: Option<&'static Request>) -> ucc_status_t {
+    enter("ucc_collective_post", || required(request, "the request")?.post())
+}
+
+/// It takes raw pointers, because the callback may run inside it, read `*request` and destroy the team.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucc_collective_init_and_post(
+    args: *const ucc_coll_args_t,
+    request: *mut MaybeUninit<&'static Request>,
+    team: *const TeamHandle,
+) -> ucc_status_t {
+    // SAFETY: the client's promise is that of `ucc_collective_init`, which fills in `request` if it succeeds.
+    unsafe {
+        match ucc_collective_init(args, request.as_mut(), team.as_ref()) {
+            UCC_OK => ucc_collective_post(Some((*request).assume_init())),
+            refusal => refusal,
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucc_collective_finalize(request: Option<&'static Request>) -> ucc_status_t {
+    enter("ucc_collective_finalize", || required(request, "the request")?.finalize())
+}

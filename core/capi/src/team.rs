@@ -1,0 +1,171 @@
+//! `ucc_team_h`. It refers to nothing that another handle owns, so teardown can go in any order.
+
+use std::ptr::NonNull;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::Poll;
+
+use parking_lot::Mutex;
+use tutti::raw::{PendingTeam, Team};
+use tutti_component::{Error, Result, bail, error};
+
+use crate::abi::*;
+use crate::boundary::{Out, enter, enter_with_status, not_null, required};
+use crate::context::ContextHandle;
+use crate::split::Split;
+use crate::team_params::{self, Membership};
+
+pub struct TeamHandle {
+    team: OnceLock<Team>,
+    pub has_signed_displacements: bool,
+    creation: Mutex<Creation>,
+    splits: AtomicU64,
+}
+
+enum Creation {
+    Meeting(PendingTeam),
+    Splitting(Split),
+    Ended(ucc_status_t),
+}
+
+impl TeamHandle {
+    fn new(creation: Creation, has_signed_displacements: bool) -> Box<Self> {
+        let (team, creation) = (OnceLock::new(), Mutex::new(creation));
+        Box::new(Self { team, has_signed_displacements, creation, splits: 0.into() })
+    }
+
+    #[inline]
+    pub fn team(&self) -> Result<&Team> {
+        self.team.get().ok_or_else(|| self.why_unusable())
+    }
+
+    #[cold]
+    fn why_unusable(&self) -> Error {
+        match self.outcome() {
+            None => {
+                error!(InvalidParam, "the team is not ready: ucc_team_create_test has not returned UCC_OK")
+            }
+            Some(UCC_OK) => error!(InvalidParam, "this rank was not included in the team"),
+            Some(_) => error!(InvalidParam, "the team's creation failed"),
+        }
+    }
+
+    fn outcome(&self) -> Option<ucc_status_t> {
+        match *self.creation.try_lock()? {
+            Creation::Ended(status) => Some(status),
+            _ => None,
+        }
+    }
+
+    fn advance(&self) -> Result<ucc_status_t> {
+        // The client's out-of-band callbacks may come back here, so this never waits.
+        let Some(mut creation) = self.creation.try_lock() else {
+            return Ok(if self.team.get().is_some() { UCC_OK } else { UCC_INPROGRESS });
+        };
+        let polled = match &mut *creation {
+            Creation::Meeting(pending) => pending.poll().map_ok(Some),
+            Creation::Splitting(split) => split.poll(),
+            Creation::Ended(status) => return Ok(*status),
+        };
+        let Poll::Ready(outcome) = polled else { return Ok(UCC_INPROGRESS) };
+        *creation = Creation::Ended(outcome.as_ref().map_or_else(|error| error.status() as _, |_| UCC_OK));
+        if let Some(team) = outcome? {
+            _ = self.team.set(team);
+        }
+        Ok(UCC_OK)
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucc_team_create_post(
+    contexts: *const Option<&ContextHandle>,
+    context_count: u32,
+    params: *const ucc_team_params_t,
+    handle: Out<Box<TeamHandle>>,
+) -> ucc_status_t {
+    enter("ucc_team_create_post", || {
+        match context_count {
+            0 => bail!(InvalidParam, "num_contexts is 0"),
+            1 => not_null(contexts, "contexts")?,
+            _ => bail!(NotSupported, "a team has one context, but num_contexts is {context_count}"),
+        }
+        not_null(params, "params")?;
+        let handle = required(handle, "team")?;
+        // SAFETY: the array has one entry.
+        let owner = required(unsafe { *contexts }, "the context")?;
+        let new = |creation| TeamHandle::new(creation, owner.has_signed_displacements);
+        // SAFETY: the client has filled in what the mask names.
+        handle.write(match unsafe { team_params::read(params, owner.size)? } {
+            Membership::Oob(oob) => new(Creation::Meeting(Team::from_oob(owner.context, Box::new(oob)))),
+            Membership::Map { map, rank, id } => {
+                let mut ready = new(Creation::Ended(UCC_OK));
+                ready.team = Team::from_map(owner.context, &map, rank, id)?.into();
+                ready
+            }
+        });
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucc_team_create_from_parent(
+    ep: u64,
+    included: u32,
+    parent: Option<&TeamHandle>,
+    handle: Out<Box<TeamHandle>>,
+) -> ucc_status_t {
+    enter("ucc_team_create_from_parent", || {
+        let (parent, handle) = (required(parent, "the parent team")?, required(handle, "team")?);
+        let team = *parent.team()?;
+        let split = Split::start(team, parent.splits.fetch_add(1, Ordering::Relaxed), ep, included != 0)?;
+        handle.write(TeamHandle::new(Creation::Splitting(split), parent.has_signed_displacements));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucc_team_create_test(handle: Option<&TeamHandle>) -> ucc_status_t {
+    enter_with_status("ucc_team_create_test", || required(handle, "the team")?.advance())
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucc_team_get_attr(
+    handle: Option<&TeamHandle>,
+    attr: *mut ucc_team_attr_t,
+) -> ucc_status_t {
+    enter("ucc_team_get_attr", || {
+        let team = required(handle, "the team")?.team()?;
+        not_null(attr, "attr")?;
+        // SAFETY: the mask is always valid, and only fields that it asks for are written.
+        unsafe {
+            let mask = (*attr).mask;
+            if mask & UCC_TEAM_ATTR_FIELD_SIZE != 0 {
+                (*attr).size = team.size();
+            }
+            if mask & UCC_TEAM_ATTR_FIELD_EP != 0 {
+                (*attr).ep = team.rank().into();
+            }
+            if mask & !(UCC_TEAM_ATTR_FIELD_SIZE | UCC_TEAM_ATTR_FIELD_EP) != 0 {
+                bail!(NotImplemented, "a team's only attributes are size and ep");
+            }
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucc_team_destroy(handle: Option<NonNull<TeamHandle>>) -> ucc_status_t {
+    enter("ucc_team_destroy", || {
+        let handle = required(handle, "the team")?;
+        // SAFETY: the handle is live.
+        if unsafe { handle.as_ref() }.outcome().is_none() {
+            bail!(InvalidParam, "the team is still being created");
+        }
+        // SAFETY: the handle is a box, which the client now gives up.
+        if let Some(team) = unsafe { Box::from_raw(handle.as_ptr()) }.team.take() {
+            // This fails only if the team has already gone with its context.
+            _ = team.destroy();
+        }
+        Ok(())
+    })
+}
