@@ -7,11 +7,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::assignment::{Assignment, Source};
+use super::core::TUNE;
 use super::section::Section;
 use super::spelling::{excerpt, quoted};
 
 /// The most bytes in a file. UCC's own has 7 KiB.
 const LARGEST: u64 = 1 << 20;
+
+/// The most settings in a file. UCC's own has about 80.
+const MOST_SETTINGS: usize = 4096;
 
 /// The most lines that may be unreadable before the file is taken for something else.
 const MOST_BAD_LINES: usize = 20;
@@ -78,6 +82,11 @@ fn parse(text: &str, file: &str, prefix: Option<&str>) -> Contents {
                 Err(problem) => report(problem, "line"),
             }
         }
+        if contents.assignments.len() > MOST_SETTINGS {
+            return Contents::refused(format!(
+                "{file} has over {MOST_SETTINGS} settings; the file is ignored"
+            ));
+        }
         if contents.problems.len() > MOST_BAD_LINES {
             let first = &contents.problems[0];
             return Contents::refused(format!(
@@ -100,8 +109,10 @@ fn header(line: &str) -> Result<Section, String> {
 /// `None` for a variable under another client's prefix.
 fn assignment(line: &str, prefix: Option<&str>, source: Source) -> Result<Option<Assignment>, String> {
     let (name, value) = line.split_once('=').ok_or_else(|| format!("{} is not NAME=value", quoted(line)))?;
-    let (name, value) =
-        (name.strip_prefix("export ").unwrap_or(name).trim().to_ascii_uppercase(), value.trim());
+    let name = name.strip_prefix("export ").unwrap_or(name).trim().to_ascii_uppercase();
+    // In a TUNE string `#` separates rules. Elsewhere, after a blank, it starts a comment.
+    let comment = [" #", "\t#"].into_iter().filter_map(|mark| value.find(mark)).min();
+    let value = value[..comment.filter(|_| !name.ends_with(TUNE.name)).unwrap_or(value.len())].trim();
     let unquoted = ['"', '\''].into_iter().find_map(|quote| value.strip_prefix(quote)?.strip_suffix(quote));
     match Assignment::new(prefix, &name, unquoted.unwrap_or(value), source) {
         None if !name.contains("_UCC_") => Err(format!("{} does not start with UCC_", quoted(&name))),

@@ -208,9 +208,10 @@ impl Config {
 
     /// The sections that can decide a setting on this machine, best first, each with its value.
     fn section_cases(&self, owner: &Owner<'_>, setting: &Setting) -> Vec<String> {
+        let uses_sections = self.uses_sections(owner);
         let valid = self.valid(owner, setting, |_| true);
         let sections = valid.map_while(|(given, value)| Some((given.section()?, value)));
-        let possible = sections.filter(|(section, _)| section.can_hold() && self.uses_sections(owner));
+        let possible = sections.filter(|(section, _)| uses_sections && section.can_hold());
         possible.map(|(section, value)| format!("{section} {value}")).collect()
     }
 

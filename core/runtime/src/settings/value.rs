@@ -24,6 +24,9 @@ pub(super) fn canonical(value_type: SettingType, text: &str) -> Result<String, S
         SettingType::Bytes { min, max } => bounded(&lower, min..=max, |text| Ok(parse_size(text)? as u64)),
         SettingType::Choice(words) => match words.iter().find(|word| word.eq_ignore_ascii_case(text)) {
             Some(&word) => Ok(word.into()),
+            None if words.contains(&"y") && words.contains(&"n") && flag(&lower).is_ok() => {
+                canonical(SettingType::Flag, text)
+            }
             None => Err(unknown("value", text, words.iter().copied())),
         },
         SettingType::Ranged { min, max } => ranged(&lower, min..=max),
