@@ -1,0 +1,101 @@
+//! The user's choice of interfaces.
+
+use std::fmt;
+
+use tutti_component::{Setting, SettingType, Settings};
+
+/// `UCC_TL_TCP_IFACE`.
+pub const IFACE: Setting = Setting::new(
+    "IFACE",
+    SettingType::Text,
+    "",
+    "Prefixes of the interfaces to use, best first: `ib,eth`. `=eth0` is an exact name, and `^docker` excludes.",
+);
+
+/// The default of [`IFACE`].
+pub const NCCL_SOCKET_IFNAME: Setting =
+    Setting::new("NCCL_SOCKET_IFNAME", SettingType::Text, "", "The default of `UCC_TL_TCP_IFACE`.").foreign();
+
+/// A list of interface names in NCCL's syntax. The default lets every interface pass.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    names: Vec<String>,
+    excludes: bool,
+    is_exact: bool,
+    /// As the user wrote it, for messages.
+    assignment: String,
+}
+
+impl Filter {
+    /// The filter that `tl/tcp`'s settings ask for.
+    pub fn from_settings(settings: &Settings) -> Self {
+        match settings.text(&IFACE) {
+            "" => Self::parse(NCCL_SOCKET_IFNAME.name, settings.text(&NCCL_SOCKET_IFNAME)),
+            text => Self::parse("UCC_TL_TCP_IFACE", text),
+        }
+    }
+
+    /// Reads the `value` of `variable`. A leading `^`, and a `=` after that, hold for the whole list.
+    pub fn parse(variable: &str, value: &str) -> Self {
+        let list = value.trim();
+        let (excludes, list) = list.strip_prefix('^').map_or((false, list), |rest| (true, rest));
+        // People repeat the marks on every name, and no interface has one in its name.
+        let names = list.split(',').map(|name| name.trim().trim_start_matches(['^', '=']));
+        let names = names.filter(|name| !name.is_empty()).map(String::from).collect();
+        Self { names, excludes, is_exact: list.starts_with('='), assignment: format!("{variable}={value}") }
+    }
+
+    /// Whether the user named any interface.
+    pub fn is_given(&self) -> bool {
+        !self.names.is_empty()
+    }
+
+    /// The user's preference for an interface, lowest first, or `None` if it is not to be used.
+    pub(crate) fn position(&self, interface: &str) -> Option<usize> {
+        let matches =
+            |name: &String| if self.is_exact { interface == name } else { interface.starts_with(name) };
+        match self.names.iter().position(matches) {
+            found if self.excludes || !self.is_given() => found.is_none().then_some(0),
+            found => found,
+        }
+    }
+}
+
+impl fmt::Display for Filter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.assignment)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn passing(value: &str) -> Vec<&'static str> {
+        let filter = Filter::parse("IFACE", value);
+        ["eth0", "eth01", "ib0", "lo"].into_iter().filter(|name| filter.position(name).is_some()).collect()
+    }
+
+    #[test]
+    fn every_form_of_nccl_is_understood() {
+        assert_eq!(passing(""), ["eth0", "eth01", "ib0", "lo"]);
+        assert_eq!(passing("eth"), ["eth0", "eth01"]);
+        assert_eq!(passing("=eth0,lo"), ["eth0", "lo"]);
+        assert_eq!(passing("=eth"), [""; 0]);
+        assert_eq!(passing("^eth0,lo"), ["ib0"]);
+        assert_eq!(passing("^=eth0,lo"), ["eth01", "ib0"]);
+        assert_eq!(passing(" ^eth, ^lo,"), ["ib0"]);
+    }
+
+    #[test]
+    fn our_setting_outranks_that_of_nccl() {
+        let given = |pairs: &[(&str, &str)]| {
+            Filter::from_settings(&pairs.iter().map(|&(name, value)| (name.into(), value.into())).collect())
+        };
+        assert_eq!(given(&[("NCCL_SOCKET_IFNAME", "ib")]).to_string(), "NCCL_SOCKET_IFNAME=ib");
+        assert_eq!(
+            given(&[("NCCL_SOCKET_IFNAME", "ib"), ("IFACE", "lo")]).to_string(),
+            "UCC_TL_TCP_IFACE=lo"
+        );
+    }
+}
