@@ -2,7 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-use tutti_component::{CollType, Manifest, MemoryTypes, Offer, Score};
+use strum::VariantArray;
+use tutti_component::{CollType, Manifest, MemoryTypes, Offer, Score, TeamShape};
 use tutti_plan::ALGORITHMS;
 
 /// The manifest of a TL that runs the whole algorithm table, with the engine's settings added.
@@ -28,4 +29,52 @@ pub fn offers(collective: CollType, score: Score, defaults: &[Switch]) -> Vec<Of
         Some(Offer { collective, memory: MemoryTypes::ALL, bytes, score, algorithm })
     };
     defaults.iter().enumerate().filter_map(offer).collect()
+}
+
+/// The offers of a TL whose messages cross a network.
+pub fn network_offers(shape: &TeamShape, score: Score) -> Vec<Offer> {
+    let of = |&collective| offers(collective, score, &network_switches(collective, shape));
+    CollType::VARIANTS.iter().flat_map(of).collect()
+}
+
+/// The defaults over a network, where a message costs about as much as 16 KiB of data.
+///
+/// Small calls take few rounds, and their reductions round once. Large ones go round a ring, where
+/// each link carries one flow and no switch port is flooded. Between the two, a small team sends
+/// directly and a large one takes a logarithmic number of rounds.
+pub fn network_switches(collective: CollType, shape: &TeamShape) -> Vec<Switch> {
+    use CollType::*;
+    const KIB: usize = 1 << 10;
+    let ranks = shape.size as usize;
+    let (is_pair, is_small) = (ranks <= 2, ranks <= 8);
+    // Where ranks share hosts, most of the data should go to neighbours.
+    let logarithmic = if shape.max_per_node > 1 && shape.nodes > 1 { "halving" } else { "circulant" };
+    // From here on a rank's block is long enough to hide a hop of a ring.
+    let ring_from = ranks * 64 * KIB;
+    // Below this, moving every rank's vector unreduced costs less than more rounds would.
+    let gathered_below = (128 * KIB / ranks).max(KIB);
+    match collective {
+        Allreduce if is_pair => vec![(0, "one_shot"), (512 * KIB, "ring")],
+        Allreduce if is_small => vec![(0, "gathered"), (gathered_below, "two_shot"), (ring_from, "ring")],
+        Allreduce => vec![(0, "gathered"), (gathered_below, logarithmic), (ring_from, "ring")],
+        Barrier => vec![(0, "dissemination")],
+        _ if is_pair => vec![(0, "linear")],
+        Reduce if is_small => vec![(0, "linear"), (64 * KIB, "two_shot"), (4 * ring_from, "ring")],
+        Reduce => {
+            vec![(0, "gathered"), (gathered_below, "knomial"), (64 * KIB, "srg"), (16 * ring_from, "ring")]
+        }
+        Bcast => vec![(0, "knomial"), (64 * KIB, "sag_knomial"), (16 * ring_from, "ring")],
+        // The size of a reduce-scatter is that of one block.
+        ReduceScatter if is_small => vec![(0, "linear"), (64 * KIB, "ring")],
+        ReduceScatter => vec![(0, "gathered"), (KIB, logarithmic), (64 * KIB, "ring")],
+        ReduceScatterv | Allgather | Allgatherv if is_small => vec![(0, "linear"), (ring_from, "ring")],
+        ReduceScatterv => vec![(0, "gathered"), (ranks * KIB, logarithmic), (ring_from, "ring")],
+        Allgather | Allgatherv => vec![(0, logarithmic), (ring_from, "ring")],
+        Alltoall if is_small => vec![(0, "linear"), (ring_from, "pairwise")],
+        Alltoall => vec![(0, "bruck"), (ranks * KIB, "pairwise")],
+        Alltoallv if !is_small => vec![(0, "pairwise")],
+        Gather | Scatter if !is_small => vec![(0, "knomial"), (ranks * 4 * KIB, "linear")],
+        Fanin | Fanout => vec![(0, "knomial")],
+        Alltoallv | Gather | Gatherv | Scatter | Scatterv => vec![(0, "linear")],
+    }
 }

@@ -17,7 +17,7 @@ use crate::program::{Program, Recipe};
 use crate::scratch::ScratchPool;
 use crate::task::{Task, Tools};
 use crate::tuning::Tuning;
-use crate::{Fingerprint, Link};
+use crate::{Fingerprint, Link, Pace};
 
 /// Tasks polled in vain before a sweep, when ranks have cores of their own: some microseconds.
 const PATIENCE: usize = 512;
@@ -194,7 +194,9 @@ impl<L: Link> Transport for Engine<L> {
         let memory = call.memory();
         self.devices.executor(memory)?;
         let is_pulling = can_pull && ALGORITHMS[algorithm as usize].single_copy;
-        let (radix, mut pace) = tuning.adjust(algorithm, call, L::pace(&shape, call, is_pulling));
+        let mut pace = L::pace(&shape, call, is_pulling);
+        pace.window = pace.window.max(self.mailbox.link.min_window().min(Pace::CREDIT));
+        let (radix, mut pace) = tuning.adjust(algorithm, call, pace);
         if !is_pulling {
             pace.segment = pace.segment.min(self.mailbox.link.max_message());
         }

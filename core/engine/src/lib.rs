@@ -18,7 +18,7 @@ mod scratch;
 mod task;
 mod tuning;
 
-pub use defaults::{Switch, manifest, offers};
+pub use defaults::{Switch, manifest, network_offers, network_switches, offers};
 pub use engine::Engine;
 pub use link::{Arrival, Link, Loan, Pace, Received};
 pub use message::{Fingerprint, Header, Key};

@@ -78,6 +78,12 @@ pub trait Link: Send + 'static {
     /// call's `kind` and `bytes` and on the other arguments.
     fn pace(shape: &TeamShape, call: &Collective<'_>, is_pulling: bool) -> Pace;
 
+    /// The fewest segments in flight that keep this link busy, if that is more than `pace` says.
+    #[inline]
+    fn min_window(&self) -> usize {
+        1
+    }
+
     /// Sends the concatenation of `data` to the first few of `to`, and says to how many. The engine
     /// offers the rest again later. If the link keeps reading `data`, it does so under `loan`.
     fn send(&mut self, to: &[PeerId], header: &Header, data: &[Span], loan: Loan) -> Result<usize>;

@@ -54,6 +54,12 @@ impl Key {
         Self { kind: kind as u16, ..self }
     }
 
+    /// Whether it names flow control, which has no data and which the receiver may never read.
+    #[inline]
+    pub fn is_control(&self) -> bool {
+        self.kind == Kind::Control as u16
+    }
+
     /// The number of the message's segment. A link may spread segments over its channels by it.
     pub fn segment(&self) -> u32 {
         self.segment
