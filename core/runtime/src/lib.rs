@@ -1,5 +1,31 @@
-//! Collective communication.
+//! Collective communication among the processes or threads of a parallel job.
+//!
+//! ```
+//! use tutti::ReduceOp;
+//!
+//! let team = tutti::world()?;
+//! let mut sum = [0.0; 2];
+//! team.allreduce(&[1.0, 2.0], &mut sum, ReduceOp::Sum).run()?;
+//! assert_eq!(sum[0], team.size() as f32);
+//! # Ok::<(), tutti::Error>(())
+//! ```
+//!
+//! [`world`] gives the [`Team`] of all ranks that `tutti run`, `mpirun`, `srun` or `torchrun`
+//! started, and [`threads`] runs ranks inside one process. Each collective of a team describes a
+//! [`Call`], which runs in one of three ways:
+//!
+//! | Method | Buffers | Gives |
+//! |---|---|---|
+//! | [`Call::run`] | borrowed | the outcome, once the collective has ended |
+//! | [`Call::start`] | owned | a running [`Request`] |
+//! | [`Call::persistent`] | owned | a [`Persistent`] collective, to start many times |
+//!
+//! Safe code cannot touch a buffer while its collective runs, whether a request is dropped,
+//! forgotten or caught in a panic. A failure is an [`Error`], with a [`Status`] and its cause.
 
+mod api;
+#[doc(hidden)]
+pub mod launch;
 #[doc(hidden)]
 pub mod log;
 #[doc(hidden)]
@@ -10,3 +36,7 @@ pub mod registry;
 pub mod select;
 #[doc(hidden)]
 pub mod settings;
+
+pub use api::{Builder, Call, Element, InPlace, Input, Persistent, Request, Round, Team, threads, world};
+pub use half::{bf16, f16};
+pub use tutti_component::{Error, ReduceOp, Result, Status};

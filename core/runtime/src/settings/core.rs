@@ -29,6 +29,8 @@ settings! {
     PLUGIN_PATH: Text, "", "More directories to search for plugins, separated by colons.";
     CONFIG_FILE: Text, "auto", "The settings file. Empty reads none.";
     CROWDED: Choice(&["auto", "y", "n"]), "auto", "Whether ranks outnumber their cores, and so yield while they wait. `auto` goes by affinity and cgroup quota.", shared;
+    RENDEZVOUS: Text, "", "`HOST:PORT` on the host of rank 0, where a Rust program's ranks meet. A job on one host needs none.";
+    RENDEZVOUS_TIMEOUT: Number { min: 1, max: 1_000_000 }, "300", "How many seconds a Rust program's ranks wait for each other at start-up.";
     LOG_LEVEL: Choice(LEVELS), "warn", "How much to log.";
     LOG_FILE: Text, "stderr", "Where to log: `stderr`, `stdout`, or a file, with `%h` for the host and `%p` for the process id.";
     COLL_TRACE: Choice(LEVELS), "warn", "How much to log about each collective, from `diag` up, whatever the log level.";

@@ -1,0 +1,148 @@
+//! The ways to a first team.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::mpsc;
+use std::{fmt, thread};
+
+use parking_lot::Mutex;
+use tutti_component::{Rank, Result, bail, error};
+
+use super::Team;
+use super::channels::{AmongThreads, Delegated};
+use super::team::Alarm;
+use crate::launch::{self, Job, MAX_RANKS};
+use crate::settings::Config;
+
+/// The team of all ranks that the launcher started, or of this process alone if there is none.
+///
+/// It returns once all ranks have called it. Each call makes a new team with connections of its own.
+pub fn world() -> Result<Team> {
+    Builder::new().world()
+}
+
+/// Runs `size` ranks as threads of this process, and returns their results in rank order.
+///
+/// When a rank returns an error or panics, the collectives of the others fail, and that error or
+/// panic is passed on.
+///
+/// ```
+/// let sums = tutti::threads(3, |team| {
+///     let mut sum = [team.rank()];
+///     team.allreduce(tutti::InPlace, &mut sum, tutti::ReduceOp::Sum).run()?;
+///     Ok(sum[0])
+/// })?;
+/// assert_eq!(sums, [3, 3, 3]);
+/// # Ok::<(), tutti::Error>(())
+/// ```
+pub fn threads<R: Send>(size: usize, rank: impl Fn(Team) -> Result<R> + Sync) -> Result<Vec<R>> {
+    Builder::new().threads(size, rank)
+}
+
+/// Makes a first team with settings of the program's own.
+///
+/// ```
+/// let team = tutti::Builder::new().set("UCC_RENDEZVOUS_TIMEOUT", "30")?.world()?;
+/// # Ok::<(), tutti::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Builder {
+    config: Config,
+}
+
+impl Builder {
+    /// Starts from the settings in the environment and in `ucc.conf`.
+    pub fn new() -> Self {
+        Self { config: Config::read(None) }
+    }
+
+    /// Overrides a setting, named as in the environment. An unknown name or a bad value is an error.
+    pub fn set(mut self, name: &str, value: &str) -> Result<Self> {
+        self.config.set(name, value)?;
+        Ok(self)
+    }
+
+    /// [`world`] with these settings.
+    pub fn world(&self) -> Result<Team> {
+        let mut channel = launch::meet(&Job::detect()?.unwrap_or_else(Job::alone), &self.config)?;
+        Team::meet(self.config.clone(), &mut *channel, None)
+    }
+
+    /// [`threads`] with these settings.
+    pub fn threads<R: Send>(&self, size: usize, rank: impl Fn(Team) -> Result<R> + Sync) -> Result<Vec<R>> {
+        let size = checked_size(size)?;
+        let board: Vec<_> = (0..size).map(|_| Mutex::default()).collect();
+        let alarm = Alarm::default();
+        let first_panic = Mutex::new(None);
+        let body = &|index| {
+            let mut channel = AmongThreads { rank: index, board: &board, alarm: &alarm };
+            let work = || rank(Team::meet(self.config.clone(), &mut channel, Some(alarm.clone()))?);
+            let outcome = panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
+                first_panic.lock().get_or_insert(payload);
+                Err(error!(Failed, "it panicked"))
+            });
+            outcome.map_err(|error| _ = alarm.set(error.during(format_args!("rank {index}")))).ok()
+        };
+        let results: Vec<_> = thread::scope(|scope| {
+            let spawn = |index| {
+                let builder = thread::Builder::new().name(format!("rank {index}"));
+                let refused = |cause| error!(NoResource, "cannot start a thread for rank {index}: {cause}");
+                builder
+                    .spawn_scoped(scope, move || body(index))
+                    .map_err(|cause| alarm.set(refused(cause)))
+                    .ok()
+            };
+            let ranks: Vec<_> = (0..size).map_while(spawn).collect();
+            ranks.into_iter().filter_map(|rank| rank.join().ok()?).collect()
+        });
+        if let Some(payload) = first_panic.into_inner() {
+            panic::resume_unwind(payload);
+        }
+        alarm.get().map_or(Ok(results), |failure| Err(failure.clone()))
+    }
+
+    /// The team of `size` ranks that already have a way to talk, such as MPI or a key-value store.
+    ///
+    /// `allgather` takes this rank's bytes, which are equally many on all ranks, and returns those
+    /// of all ranks in rank order. It is called a few times on the caller's thread and may block.
+    /// It should give up in time, because a rank that fails early never calls it.
+    pub fn join<E: fmt::Display>(
+        &self,
+        rank: usize,
+        size: usize,
+        mut allgather: impl FnMut(&[u8]) -> Result<Vec<u8>, E>,
+    ) -> Result<Team> {
+        if rank >= checked_size(size)? as usize {
+            bail!(InvalidParam, "rank {rank} is outside a team of {size} ranks");
+        }
+        thread::scope(|scope| {
+            let ((questions, asked), (answer, answers)) = (mpsc::channel(), mpsc::channel());
+            let mut channel = Delegated { rank: rank as Rank, size: size as Rank, questions, answers };
+            // Transports must go on answering their peers while `allgather` blocks.
+            let meeting = thread::Builder::new()
+                .spawn_scoped(scope, move || Team::meet(self.config.clone(), &mut channel, None))
+                .map_err(|cause| error!(NoResource, "cannot start a thread: {cause}"))?;
+            for contribution in asked {
+                let gathered = allgather(&contribution);
+                _ = answer.send(gathered.map_err(|cause| error!(Failed, "the allgather failed: {cause}")));
+            }
+            meeting.join().unwrap_or_else(|payload| panic::resume_unwind(payload))
+        })
+    }
+}
+
+impl Default for Builder {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").finish_non_exhaustive()
+    }
+}
+
+fn checked_size(size: usize) -> Result<Rank> {
+    let fitting = Rank::try_from(size).ok().filter(|size| (1..=MAX_RANKS).contains(size));
+    fitting.ok_or_else(|| error!(InvalidParam, "a team has from 1 to {MAX_RANKS} ranks, not {size}"))
+}

@@ -1,0 +1,72 @@
+//! Out-of-band channels within one process.
+
+use std::sync::mpsc::{Receiver, Sender, TryRecvError};
+
+use parking_lot::Mutex;
+use tutti_component::{Rank, Result, bail, error};
+
+use super::team::Alarm;
+use crate::raw::Oob;
+
+/// Each thread's contributions so far.
+pub(super) type Board = [Mutex<Vec<Vec<u8>>>];
+
+/// The channel among ranks that are threads.
+pub(super) struct AmongThreads<'a> {
+    pub rank: Rank,
+    pub board: &'a Board,
+    pub alarm: &'a Alarm,
+}
+
+impl Oob for AmongThreads<'_> {
+    fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    fn size(&self) -> Rank {
+        self.board.len() as Rank
+    }
+
+    fn start(&mut self, contribution: Vec<u8>) -> Result<()> {
+        self.board[self.rank as usize].lock().push(contribution);
+        Ok(())
+    }
+
+    fn poll(&mut self) -> Result<Option<Vec<u8>>> {
+        let round = self.board[self.rank as usize].lock().len() - 1;
+        if self.board.iter().all(|posts| posts.lock().len() > round) {
+            return Ok(Some(self.board.iter().flat_map(|posts| posts.lock()[round].clone()).collect()));
+        }
+        self.alarm.get().map_or(Ok(None), |failure| Err(failure.clone()))
+    }
+}
+
+/// A channel whose allgathers another thread runs.
+pub(super) struct Delegated {
+    pub rank: Rank,
+    pub size: Rank,
+    pub questions: Sender<Vec<u8>>,
+    pub answers: Receiver<Result<Vec<u8>>>,
+}
+
+impl Oob for Delegated {
+    fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    fn size(&self) -> Rank {
+        self.size
+    }
+
+    fn start(&mut self, contribution: Vec<u8>) -> Result<()> {
+        self.questions.send(contribution).map_err(|_| error!(Failed, "the allgather panicked"))
+    }
+
+    fn poll(&mut self) -> Result<Option<Vec<u8>>> {
+        match self.answers.try_recv() {
+            Ok(answer) => answer.map(Some),
+            Err(TryRecvError::Empty) => Ok(None),
+            Err(TryRecvError::Disconnected) => bail!(Failed, "the allgather panicked"),
+        }
+    }
+}

@@ -1,0 +1,17 @@
+//! The safe API. A [`Team`] describes a [`Call`], and `loan` lends its buffers to the core.
+
+mod buffer;
+mod builder;
+mod call;
+mod channels;
+mod collectives;
+#[allow(unsafe_code)]
+mod loan;
+mod request;
+mod team;
+
+pub use buffer::{Element, InPlace, Input};
+pub use builder::{Builder, threads, world};
+pub use call::Call;
+pub use request::{Persistent, Request, Round};
+pub use team::Team;

@@ -1,0 +1,117 @@
+//! Teams, and the context that they keep alive.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use tutti_component::{Error, Rank, Result, error};
+
+use crate::raw::{self, Context, Library, Oob, Threading};
+use crate::settings::Config;
+
+/// The first failure among ranks that are threads, which ends the others' waits.
+pub(super) type Alarm = Arc<OnceLock<Error>>;
+
+/// A rank's context, which ends with the last of its teams and requests.
+pub(super) struct Home {
+    context: Context,
+    alarm: Option<Alarm>,
+}
+
+impl Home {
+    /// Makes progress once on behalf of `request`.
+    pub fn advance(&self, request: &raw::Request) {
+        self.context.progress();
+        if let Some(failure) = self.alarm.as_ref().and_then(|alarm| alarm.get()) {
+            request.abort(failure.clone());
+        }
+    }
+
+    #[inline]
+    pub fn wait(&self, request: &raw::Request) -> Result<()> {
+        while self.alarm.is_some() && request.status() == raw::Request::RUNNING {
+            self.advance(request);
+        }
+        request.wait()
+    }
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        self.context.destroy();
+    }
+}
+
+/// An ordered set of ranks that run collectives together, as one of them sees it.
+///
+/// Every rank must make a team's calls in the same order. Any thread may use a team, and threads
+/// that make calls at the same time should each have their own. Dropping a team waits for no one,
+/// and its requests and the teams made from it go on working.
+pub struct Team {
+    pub(super) raw: raw::Team,
+    pub(super) home: Arc<Home>,
+    /// How many teams each list of members has had, which gives each an identity of its own.
+    offspring: Mutex<HashMap<Vec<Rank>, u64>>,
+}
+
+impl Team {
+    /// The team of all ranks of `oob`, in a context of its own.
+    pub(super) fn meet(config: Config, oob: &mut dyn Oob, alarm: Option<Alarm>) -> Result<Self> {
+        let library = Library::new(config.clone(), Threading::MULTIPLE)?;
+        let home = Arc::new(Home { context: Context::create(&library, config, Some(oob))?, alarm });
+        let everyone: Vec<u64> = (0..oob.size().into()).collect();
+        let raw = raw::Team::from_map(home.context, &everyone, oob.rank(), None)?;
+        Ok(Self { raw, home, offspring: Mutex::default() })
+    }
+
+    /// This rank's position, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.raw.rank() as usize
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.raw.size() as usize
+    }
+
+    /// The team of the ranks that pass the same `color`, ordered by `key` and then by rank. It is
+    /// a collective.
+    pub fn split(&self, color: usize, key: usize) -> Result<Self> {
+        let mut choices = vec![[0; 2]; self.size()];
+        self.allgather([color, key], choices.as_flattened_mut()).run()?;
+        let mut members: Vec<_> = (0..self.size()).filter(|&rank| choices[rank][0] == color).collect();
+        members.sort_by_key(|&rank| choices[rank][1]);
+        self.subset(&members)
+    }
+
+    /// The team of these ranks, in this order. They alone call it, with the same list, and it
+    /// costs no communication. A list of all ranks makes an independent copy.
+    pub fn subset(&self, members: &[usize]) -> Result<Self> {
+        let size = self.size();
+        let member = |&rank: &usize| match rank < size {
+            true => Ok(rank as Rank),
+            false => Err(error!(InvalidParam, "rank {rank} is outside a team of {size} ranks")),
+        };
+        let members = members.iter().map(member).collect::<Result<Vec<_>>>()?;
+        let mut offspring = self.offspring.lock();
+        let elders = offspring.get(&members).copied().unwrap_or(0);
+        let raw = self.raw.subset(&members, elders)?;
+        offspring.insert(members, elders + 1);
+        Ok(Self { raw, home: self.home.clone(), offspring: Mutex::default() })
+    }
+}
+
+impl Drop for Team {
+    fn drop(&mut self) {
+        _ = self.raw.destroy();
+    }
+}
+
+impl fmt::Debug for Team {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Team").field("rank", &self.rank()).field("size", &self.size()).finish()
+    }
+}

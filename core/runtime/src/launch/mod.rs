@@ -1,0 +1,41 @@
+//! How the processes of a launcher find each other. It is no part of the stable API.
+//!
+//! The launcher's variables give a [`Job`]. Rank 0 listens at the job's `address` as the `hub`,
+//! every other rank connects as a `spoke`, and the allgathers of set-up run over that star.
+
+mod address;
+mod hub;
+mod job;
+mod link;
+mod spoke;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use tutti_component::{Rank, Result};
+
+use self::address::Address;
+pub use self::job::{JOB_VARIABLE, Job, RANK_VARIABLE, SIZE_VARIABLE};
+use crate::raw::Oob;
+use crate::settings::Config;
+use crate::settings::core::{RENDEZVOUS, RENDEZVOUS_TIMEOUT};
+
+/// The most ranks in a job.
+pub const MAX_RANKS: Rank = 1 << 20;
+
+/// Waits until all ranks of `job` have arrived, and gives the channel among them.
+pub fn meet(job: &Job, config: &Config) -> Result<Box<dyn Oob>> {
+    crate::log::init(config);
+    let settings = config.core();
+    let seconds = settings.number(&RENDEZVOUS_TIMEOUT).or(RENDEZVOUS_TIMEOUT.default.parse().ok());
+    let timeout = Duration::from_secs(seconds.expect("the default is a number"));
+    if job.size == 1 {
+        return Ok(Box::new(hub::Hub::alone()));
+    }
+    let address = Address::of(job, settings.text(&RENDEZVOUS))?;
+    Ok(match job.rank {
+        0 => Box::new(hub::Hub::assemble(job, &address, timeout)?),
+        _ => Box::new(spoke::Spoke::arrive(job, &address, timeout)?),
+    })
+}
