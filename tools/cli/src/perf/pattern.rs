@@ -1,0 +1,103 @@
+//! Inputs whose reduction is exact in any order, so that a result is right only bit for bit.
+
+use fastrand::Rng;
+use tutti::ReduceOp::{self, *};
+
+use super::layout::Source;
+use super::number::Number;
+
+/// Values repeat after this many elements. It is prime, so a chunk that lands in another's place shows.
+const PERIOD: usize = 1021;
+
+/// One period of each rank's input, and of their reduction.
+pub struct Pattern {
+    width: usize,
+    inputs: Vec<Vec<u8>>,
+    reduced: Vec<u8>,
+}
+
+impl Pattern {
+    /// The pattern for a reduction, or with no `op` for data that only moves.
+    pub fn new(number: &Number, op: Option<ReduceOp>, ranks: usize) -> Self {
+        let mut pattern =
+            Self { width: number.scalar.size(), inputs: vec![Vec::new(); ranks], reduced: Vec::new() };
+        let mut random = Rng::with_seed(PERIOD as u64);
+        let op = op.unwrap_or(Max);
+        for index in 0..PERIOD {
+            let values = pattern.inputs.iter_mut().enumerate().map(|(rank, input)| {
+                let value = draw(number, op, (rank + index) % ranks, ranks, &mut random);
+                (number.push)(value, 1, input);
+                value
+            });
+            let total = values.reduce(|left, right| combine(op, left, right)).unwrap_or(0);
+            (number.push)(total, if op == Avg { ranks as u32 } else { 1 }, &mut pattern.reduced);
+        }
+        pattern
+    }
+
+    /// Writes `source`'s elements from `first` on.
+    pub fn fill(&self, buffer: &mut [u8], source: Source, first: usize) {
+        let period = self.period(source, first);
+        buffer.chunks_mut(period.len()).for_each(|chunk| chunk.copy_from_slice(&period[..chunk.len()]));
+    }
+
+    /// Makes every byte differ from what `fill` would write.
+    pub fn spoil(&self, buffer: &mut [u8], source: Source, first: usize) {
+        self.fill(buffer, source, first);
+        buffer.iter_mut().for_each(|byte| *byte = !*byte);
+    }
+
+    /// The number of elements that differ from what `fill` would write.
+    pub fn count_wrong(&self, buffer: &[u8], source: Source, first: usize) -> u64 {
+        let period = self.period(source, first);
+        let suspects = buffer.chunks(period.len()).filter(|chunk| !period.starts_with(chunk));
+        let pairs = suspects.flat_map(|chunk| chunk.chunks(self.width).zip(period.chunks(self.width)));
+        pairs.filter(|(found, due)| found != due).count() as u64
+    }
+
+    fn period(&self, source: Source, first: usize) -> Vec<u8> {
+        let mut period = match source {
+            Source::Rank(rank) => self.inputs[rank].clone(),
+            Source::Reduced => self.reduced.clone(),
+        };
+        period.rotate_left(first % PERIOD * self.width);
+        period
+    }
+}
+
+/// One rank's value for one element. Where many values would overflow or drown each other out, the
+/// ranks take turns, and those whose `turn` is late give the identity.
+fn draw(number: &Number, op: ReduceOp, turn: usize, ranks: usize, random: &mut Rng) -> i128 {
+    let is_integer = number.scalar.is_integer();
+    let exact_to = i128::from(number.exact_to);
+    // A lone rank's input is its result, so its truth must be 1.
+    let truth = if ranks == 1 { 1 } else { random.i128(1..100) };
+    match op {
+        Sum | Bxor if is_integer => random.i128(..),
+        Prod if is_integer => random.i128(..) | 1,
+        Prod => (if turn < 8 { random.i128(1..=2) } else { 1 }) * if random.bool() { 1 } else { -1 },
+        Sum | Avg if turn as i128 >= exact_to => 0,
+        Sum | Avg => random.i128(0..=(exact_to / ranks as i128).max(1)),
+        Max | Min => random.i128(0..=exact_to),
+        Land if turn >= 2 => truth,
+        Band if turn >= 2 => -1,
+        Lor | Bor if turn >= 2 => 0,
+        Land | Lor | Lxor => truth * i128::from(random.bool()),
+        Band | Bor | Bxor => random.i128(..),
+    }
+}
+
+fn combine(op: ReduceOp, left: i128, right: i128) -> i128 {
+    match op {
+        Sum | Avg => left.wrapping_add(right),
+        Prod => left.wrapping_mul(right),
+        Max => left.max(right),
+        Min => left.min(right),
+        Land => (left != 0 && right != 0).into(),
+        Lor => (left != 0 || right != 0).into(),
+        Lxor => ((left != 0) != (right != 0)).into(),
+        Band => left & right,
+        Bor => left | right,
+        Bxor => left ^ right,
+    }
+}

@@ -1,0 +1,76 @@
+//! `tutti run`: starts the ranks of a job on this host, and sees that none outlives it.
+//!
+//! The process that the user started only relays signals. Its child, the `supervisor`, starts the
+//! ranks, and so is still there to end them and their children if the first is killed outright.
+
+mod cores;
+#[allow(unsafe_code)]
+mod os;
+mod supervisor;
+
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitCode, ExitStatus};
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{Args, value_parser};
+use rustix::process::{WaitOptions, kill_process, waitpid};
+
+use self::os::{Event, Signals};
+
+/// The most ranks that one host is asked to start.
+pub const MAX_LOCAL_RANKS: i64 = 4096;
+const GRACE: &str = "3";
+
+/// Starts a program as the ranks of one job on this host.
+#[derive(Args)]
+pub struct Flags {
+    /// The number of ranks.
+    #[arg(short = 'n', long, value_parser = value_parser!(u32).range(1..=MAX_LOCAL_RANKS))]
+    ranks: u32,
+    /// Leave ranks free to run on any core.
+    #[arg(long)]
+    no_bind: bool,
+    /// Leave the other ranks running when one fails.
+    #[arg(long)]
+    keep_going: bool,
+    /// How long ranks may go on after one has failed, or after a signal.
+    #[arg(long, value_name = "SECONDS", default_value = GRACE, value_parser = seconds)]
+    grace: Duration,
+    /// The program and its arguments.
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().filter(|seconds| (0.0..=1e6).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or_else(|| "it takes seconds from 0 to 1000000".into())
+}
+
+/// Runs this very command again, as `ranks` ranks.
+pub fn again(ranks: u32, no_bind: bool) -> Result<ExitCode> {
+    let command = [std::env::current_exe()?.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
+    let grace = seconds(GRACE).map_err(anyhow::Error::msg)?;
+    main(&Flags { ranks, no_bind, keep_going: false, grace, command })
+}
+
+pub fn main(flags: &Flags) -> Result<ExitCode> {
+    let signals = Signals::intercept()?;
+    let Some(supervisor) = os::fork()? else {
+        return supervisor::supervise(flags, &signals);
+    };
+    loop {
+        if let Some((_, status)) = waitpid(Some(supervisor), WaitOptions::NOHANG)? {
+            return Ok(exit_code(ExitStatus::from_raw(status.as_raw())).into());
+        }
+        if let Event::Stop { signal, from_terminal: false } = signals.next(None) {
+            kill_process(supervisor, signal)?;
+        }
+    }
+}
+
+/// A status as a shell reports it.
+fn exit_code(status: ExitStatus) -> u8 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+}
