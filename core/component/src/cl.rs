@@ -84,9 +84,10 @@ pub trait Composer: Send {
         services: &mut dyn Services,
     ) -> Result<Schedule>;
 
-    /// The call of one stage on one chunk, or `None` if this rank takes no part in it.
-    fn stage(&mut self, _task: TaskId, _stage: usize, _chunk: u64) -> Option<Collective<'_>> {
-        None
+    /// The call of one stage on one chunk, or `None` if this rank takes no part in it. An error
+    /// fails the request.
+    fn stage(&mut self, _task: TaskId, _stage: usize, _chunk: u64) -> Result<Option<Collective<'_>>> {
+        Ok(None)
     }
 
     /// Forgets a staged task that is not running.

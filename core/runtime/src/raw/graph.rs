@@ -128,7 +128,7 @@ impl Scheduler {
     fn start_stage(&mut self, id: TaskId, stage: usize, chunk: u64) -> Result<Option<TaskId>> {
         let run = self.run(id);
         let (layer, team) = (run.layer, run.graph.stages[stage].team);
-        let Some(call) = self.layers[layer].composer.stage(id, stage, chunk) else { return Ok(None) };
+        let Some(call) = self.layers[layer].composer.stage(id, stage, chunk)? else { return Ok(None) };
         let whole = self.tasks[id].name;
         let channel =
             [self.teams[team].incarnation, stage as u64, chunk].into_iter().fold(whole.channel, mix);
