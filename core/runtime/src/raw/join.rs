@@ -120,7 +120,7 @@ fn card(core: &Scheduler) -> Card {
         transports: transports.map(|tl| (tl.entry.manifest.name.into(), tl.transport.address())).collect(),
         failures: core.transports.failures.clone(),
         tuning: core.teams.config.tuning(),
-        problems: core.teams.config.problems(),
+        problems: core.teams.config.problems().into_iter().chain(crate::registry::faults()).collect(),
     }
 }
 

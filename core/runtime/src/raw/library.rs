@@ -33,7 +33,8 @@ impl Library {
         let entries: Vec<_> = entries.into_iter().filter(|entry| config.enabled(entry)).collect();
         for (kind, variable) in [(Kind::Cl, "UCC_CLS"), (Kind::Tl, "UCC_TLS")] {
             if !entries.iter().any(|entry| entry.kind() == kind) {
-                config.problems().iter().for_each(|problem| tracing::warn!("{problem}"));
+                let problems = config.problems().into_iter().chain(registry::faults());
+                problems.for_each(|problem| tracing::warn!("{problem}"));
                 bail!(NotFound, "{variable} leaves no {kind} component; `tutti info` lists them");
             }
         }

@@ -8,17 +8,21 @@ use std::sync::LazyLock;
 /// The directory above the one that holds this code: `DIR` for `DIR/lib/libucc.so.1` and for
 /// `DIR/bin/tutti`.
 pub fn install_prefix() -> Option<&'static Path> {
-    static PREFIX: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
-        let here = install_prefix as fn() -> _ as usize;
+    own_file()?.parent()?.parent()
+}
+
+/// The library or program that holds this code.
+pub(crate) fn own_file() -> Option<&'static Path> {
+    static FILE: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
+        let here = own_file as fn() -> _ as usize;
         let maps = fs::read("/proc/self/maps").ok()?;
         String::from_utf8_lossy(&maps).lines().find_map(|line| {
             let (start, end) = line.split_once(' ')?.0.split_once('-')?;
             let mapped = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
-            let file = mapped.contains(&here).then_some(&line[line.find('/')?..])?;
-            Some(Path::new(file).parent()?.parent()?.to_owned())
+            mapped.contains(&here).then_some(line[line.find('/')?..].into())
         })
     });
-    PREFIX.as_deref()
+    FILE.as_deref()
 }
 
 /// A processor, by the names that UCC's sections use.

@@ -27,6 +27,7 @@ pub use self::core::Level;
 use self::core::{CLS, COLL_TRACE, CONFIG_FILE, LOG_LEVEL, MODULES, PLUGIN_PATH, TLS, TUNE, USE_TUNING};
 pub use self::describe::{Detail, Scope};
 pub use self::machine::install_prefix;
+pub(crate) use self::machine::own_file;
 use self::names::NameList;
 use self::owner::Owner;
 pub use self::value::parse_size;
@@ -47,6 +48,7 @@ pub struct Config {
 impl Config {
     /// Reads the process's environment and the file that `UCC_CONFIG_FILE` leads to.
     pub fn read(prefix: Option<&str>) -> Self {
+        registry::note_prefix(prefix);
         let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
         let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
         Self::from_environment(prefix, variables).with_file(|| {

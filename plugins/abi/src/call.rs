@@ -1,0 +1,159 @@
+//! Calls and teams, to and from their C form.
+
+use tutti_component::{
+    CallName, CollType, Collective, Datatype, MemoryType, ReduceOp, Result, Scalar, Side, Span, TeamInfo,
+    TeamShape, UserReduce, bail,
+};
+
+use crate::raw::{array, variant};
+use crate::table;
+
+#[inline]
+pub fn collective(number: u32) -> Result<CollType> {
+    variant("collective", number, CollType::from_repr)
+}
+
+#[inline]
+pub fn memory_type(number: u32) -> Result<MemoryType> {
+    variant("memory type", number, MemoryType::from_repr)
+}
+
+#[inline]
+pub fn operation(number: u32) -> Result<ReduceOp> {
+    variant("reduction operation", number, ReduceOp::from_repr)
+}
+
+impl table::Span {
+    #[inline]
+    pub fn new(span: Span) -> Self {
+        Self { address: span.as_ptr(), len: span.len() }
+    }
+
+    pub fn of_bytes(bytes: &[u8]) -> Self {
+        Self { address: bytes.as_ptr().cast_mut(), len: bytes.len() }
+    }
+
+    /// # Safety
+    /// The other side has lent the range.
+    #[inline]
+    pub unsafe fn read(self) -> Span {
+        // SAFETY: by the caller's promise.
+        unsafe { Span::new(self.address.expose_provenance(), self.len) }
+    }
+}
+
+impl table::Datatype {
+    #[inline]
+    pub fn new(datatype: &Datatype) -> Self {
+        let (scalar, reduce) = match *datatype {
+            Datatype::Scalar(scalar) => (scalar as u32, None),
+            Datatype::Generic { reduce, .. } => (table::GENERIC, reduce),
+        };
+        let (combine, context) = reduce.map_or((None, 0), |reduce| (Some(reduce.combine), reduce.context));
+        Self { scalar, size: datatype.size(), combine, context }
+    }
+
+    #[inline]
+    pub fn read(&self) -> Result<Datatype> {
+        if self.scalar != table::GENERIC {
+            return variant("datatype", self.scalar, Scalar::from_repr).map(Datatype::Scalar);
+        } else if self.size == 0 {
+            bail!(InvalidParam, "a generic datatype has no size");
+        }
+        let reduce = self.combine.map(|combine| UserReduce { combine, context: self.context });
+        Ok(Datatype::Generic { size: self.size, reduce })
+    }
+}
+
+impl table::Side {
+    #[inline]
+    fn new(side: &Side<'_>) -> Self {
+        let (extents, extent_count) = (side.extents.as_ptr(), side.extents.len() as u32);
+        Self { span: table::Span::new(side.span), memory: side.memory as u32, extent_count, extents }
+    }
+
+    #[inline]
+    unsafe fn read<'a>(&self) -> Result<Side<'a>> {
+        // SAFETY: as for `Call::read`.
+        let (span, extents) = unsafe { (self.span.read(), array(self.extents, self.extent_count as usize)?) };
+        Ok(Side { span, memory: memory_type(self.memory)?, extents })
+    }
+}
+
+impl table::Call {
+    /// It points into what `call` borrows.
+    #[inline]
+    pub fn new(call: &Collective<'_>) -> Self {
+        Self {
+            collective: call.kind as u32,
+            op: call.op as u32,
+            root: call.root,
+            in_place: call.in_place.into(),
+            bytes: call.bytes,
+            datatype: table::Datatype::new(&call.datatype),
+            input: table::Side::new(&call.input),
+            output: table::Side::new(&call.output),
+        }
+    }
+
+    /// # Safety
+    /// The other side has lent the spans, and the extents last for `'a`.
+    #[inline(always)]
+    pub unsafe fn read<'a>(&self) -> Result<Collective<'a>> {
+        // SAFETY: by the caller's promise.
+        let (input, output) = unsafe { (self.input.read()?, self.output.read()?) };
+        Ok(Collective {
+            kind: collective(self.collective)?,
+            in_place: self.in_place != 0,
+            op: operation(self.op)?,
+            root: self.root,
+            bytes: self.bytes,
+            datatype: self.datatype.read()?,
+            input,
+            output,
+        })
+    }
+}
+
+impl table::Name {
+    #[inline]
+    pub fn new(CallName { channel, sequence, round }: CallName) -> Self {
+        Self { channel, sequence, round: round.into() }
+    }
+
+    #[inline]
+    pub fn read(&self) -> CallName {
+        CallName { channel: self.channel, sequence: self.sequence, round: self.round as u16 }
+    }
+}
+
+impl table::Shape {
+    pub fn new(&TeamShape { size, nodes, max_per_node, crowded }: &TeamShape) -> Self {
+        Self { size, nodes, max_per_node, crowded: crowded.into() }
+    }
+
+    pub fn read(&self) -> TeamShape {
+        let Self { size, nodes, max_per_node, crowded } = *self;
+        TeamShape { size, nodes, max_per_node, crowded: crowded != 0 }
+    }
+}
+
+impl table::Team {
+    /// It points to `shape`, and into what `team` borrows.
+    pub fn new(team: &TeamInfo<'_>, shape: &table::Shape) -> Self {
+        let TeamInfo { id, rank, incarnation, peers, nodes, .. } = *team;
+        Self { id, rank, incarnation, shape, peers: peers.as_ptr(), nodes: nodes.as_ptr() }
+    }
+
+    /// # Safety
+    /// The core made it, and what it points to lasts for `'a`.
+    pub unsafe fn read<'a>(&self) -> Result<TeamInfo<'a>> {
+        // SAFETY: by the caller's promise.
+        unsafe {
+            let shape = (*self.shape).read();
+            let (peers, nodes) =
+                (array(self.peers, shape.size as usize)?, array(self.nodes, shape.size as usize)?);
+            Ok(TeamInfo { id: self.id, incarnation: self.incarnation, rank: self.rank, shape, peers, nodes })
+        }
+    }
+}

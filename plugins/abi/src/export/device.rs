@@ -1,0 +1,160 @@
+//! The tables of an MC and an EC: a plugin's own, or the core's on loan.
+
+use std::ptr;
+use std::sync::Arc;
+
+use strum::EnumCount;
+use tutti_component::{Devices, Executor, Kind, Memory, MemoryType, Reduction, Result, Store, Ticket, bail};
+
+use super::{boxed, close};
+use crate::call::{memory_type, operation};
+use crate::host::{catch, guard};
+use crate::raw::array;
+use crate::table::{self, OK, Opaque, RUNNING};
+
+type Mc = Arc<dyn Memory>;
+type Ec = Arc<dyn Executor>;
+
+pub static MEMORY: table::Component = table::Component {
+    kind: Kind::Mc as u32,
+    open: Some(share::<Mc>),
+    close: Some(close::<Mc>),
+    memory_types: Some(memory_serves),
+    allocate: Some(allocate),
+    release: Some(release),
+    copy: Some(copy),
+    identify: Some(identify),
+    ..table::Component::EMPTY
+};
+
+pub static EXECUTOR: table::Component = table::Component {
+    kind: Kind::Ec as u32,
+    open: Some(share::<Ec>),
+    close: Some(close::<Ec>),
+    memory_types: Some(executor_serves),
+    start_copy: Some(start_copy),
+    start_reduce: Some(start_reduce),
+    test: Some(test),
+    ..table::Component::EMPTY
+};
+
+/// The core's MCs and ECs, on loan for as long as this lives.
+pub struct Loan(Arc<Devices>);
+
+impl Loan {
+    pub fn new(devices: &Devices) -> Self {
+        Self(Arc::new(devices.clone()))
+    }
+
+    /// The memories and the executors.
+    pub fn handles(&self) -> [[table::Device; MemoryType::COUNT]; 2] {
+        fn handle<T>(table: &'static table::Component, device: &Option<T>) -> table::Device {
+            match device {
+                Some(device) => table::Device { table, self_: ptr::from_ref(device).cast_mut().cast() },
+                None => table::Device { table: ptr::null(), self_: ptr::null_mut() },
+            }
+        }
+        let memories = self.0.memories.each_ref().map(|memory| handle(&MEMORY, memory));
+        [memories, self.0.executors.each_ref().map(|executor| handle(&EXECUTOR, executor))]
+    }
+}
+
+/// # Safety
+/// `this` is an open or lent `T`.
+#[inline]
+unsafe fn open<'a, T>(this: Opaque) -> &'a T {
+    // SAFETY: by the caller's promise.
+    unsafe { &*this.cast() }
+}
+
+unsafe extern "C" fn share<T: Clone>(this: Opaque, _: *const table::Setup, kept: *mut Opaque) -> i32 {
+    // SAFETY: the caller keeps the header's rules.
+    unsafe { *kept = boxed(open::<T>(this).clone()) };
+    OK
+}
+
+unsafe extern "C" fn memory_serves(this: Opaque) -> u32 {
+    // SAFETY: the caller keeps the header's rules.
+    catch(|| unsafe { open::<Mc>(this) }.memory_types().0).unwrap_or(0)
+}
+
+unsafe extern "C" fn allocate(this: Opaque, len: usize, memory: u32, address: *mut *mut u8) -> i32 {
+    guard(|| {
+        // SAFETY: the caller keeps the header's rules.
+        unsafe { *address = open::<Mc>(this).allocate(len, memory_type(memory)?)?.as_ptr() };
+        Ok(OK)
+    })
+}
+
+unsafe extern "C" fn release(this: Opaque, span: table::Span, memory: u32) {
+    // SAFETY: the caller keeps the header's rules.
+    _ = catch(|| memory_type(memory).map(|memory| unsafe { open::<Mc>(this).free(span.read(), memory) }));
+}
+
+unsafe extern "C" fn copy(this: Opaque, dst: table::Span, src: table::Span) -> i32 {
+    guard(|| {
+        check_lengths(dst.len, src.len)?;
+        // SAFETY: the caller keeps the header's rules.
+        unsafe { open::<Mc>(this).copy(dst.read(), src.read()) }.map(|()| OK)
+    })
+}
+
+unsafe extern "C" fn identify(this: Opaque, address: *const u8) -> u32 {
+    // SAFETY: the caller keeps the header's rules.
+    let found = catch(|| unsafe { open::<Mc>(this) }.identify(address.addr()));
+    found.ok().flatten().unwrap_or(MemoryType::Host) as u32
+}
+
+unsafe extern "C" fn executor_serves(this: Opaque) -> u32 {
+    // SAFETY: the caller keeps the header's rules.
+    catch(|| unsafe { open::<Ec>(this) }.memory_types().0).unwrap_or(0)
+}
+
+unsafe extern "C" fn start_copy(
+    this: Opaque,
+    dst: table::Span,
+    src: table::Span,
+    streaming: u32,
+    ticket: *mut u64,
+) -> i32 {
+    guard(|| {
+        check_lengths(dst.len, src.len)?;
+        // SAFETY: the caller keeps the header's rules.
+        unsafe { *ticket = open::<Ec>(this).copy(dst.read(), src.read(), store(streaming))?.0 };
+        Ok(OK)
+    })
+}
+
+unsafe extern "C" fn start_reduce(this: Opaque, reduction: *const table::Reduction, ticket: *mut u64) -> i32 {
+    // SAFETY: the caller keeps the header's rules.
+    guard(|| unsafe {
+        let table::Reduction { dst, sources, source_count, datatype, op, divisor, streaming } = *reduction;
+        let (sources, datatype, op) = (array(sources, source_count)?, &(*datatype).read()?, operation(op)?);
+        sources.iter().try_for_each(|source| check_lengths(dst.len, source.len()))?;
+        if sources.len() < 2 {
+            bail!(InvalidParam, "a reduction needs two sources, not {source_count}");
+        }
+        let reduction =
+            Reduction { dst: dst.read(), sources, datatype, op, divisor, store: store(streaming) };
+        *ticket = open::<Ec>(this).reduce(&reduction)?.0;
+        Ok(OK)
+    })
+}
+
+unsafe extern "C" fn test(this: Opaque, ticket: u64) -> i32 {
+    // SAFETY: the caller keeps the header's rules.
+    guard(|| Ok(if unsafe { open::<Ec>(this) }.is_done(Ticket(ticket))? { OK } else { RUNNING }))
+}
+
+#[inline]
+fn store(streaming: u32) -> Store {
+    if streaming == 0 { Store::Cached } else { Store::Streaming }
+}
+
+#[inline]
+fn check_lengths(dst: usize, src: usize) -> Result<()> {
+    if dst != src {
+        bail!(InvalidParam, "a source of {src} bytes does not fit a destination of {dst}");
+    }
+    Ok(())
+}

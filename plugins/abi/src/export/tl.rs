@@ -1,0 +1,158 @@
+//! The table of a TL.
+
+use std::borrow::Cow;
+
+use tutti_component::{Activity, Completion, Error, Kind, Peer, Posted, Result, Status, Transport};
+
+use super::{Instance, algorithm_id, close};
+use crate::host;
+use crate::raw::{self, array};
+use crate::table::{self, OK, Opaque, RUNNING, Text};
+
+pub const TABLE: table::Component = table::Component {
+    kind: Kind::Tl as u32,
+    close: Some(close::<This>),
+    finalize: Some(finalize),
+    destroy_team: Some(destroy_team),
+    init: Some(init),
+    post: Some(post),
+    progress: Some(progress),
+    abort: Some(abort),
+    create_team: Some(create_team),
+    address: Some(address),
+    connect: Some(connect),
+    poll_connect: Some(poll_connect),
+    finish_connect: Some(finish_connect),
+    ..table::Component::EMPTY
+};
+
+type This = Instance<Open>;
+
+pub struct Open {
+    transport: Box<dyn Transport>,
+    table: &'static table::Component,
+    address: Vec<u8>,
+    /// Empty between calls, and kept for its capacity.
+    ended: Vec<Completion>,
+}
+
+impl Open {
+    pub fn new(transport: Box<dyn Transport>, table: &'static table::Component) -> Self {
+        Self { transport, table, address: Vec::new(), ended: Vec::new() }
+    }
+}
+
+unsafe extern "C" fn init(
+    this: Opaque,
+    task: u32,
+    team: u32,
+    algorithm: u32,
+    call: *const table::Call,
+) -> i32 {
+    // SAFETY: the core keeps the header's rules.
+    unsafe {
+        This::with(this, |tl| {
+            tl.transport.init(task, team, algorithm_id(algorithm)?, &(*call).read()?).map(|()| OK)
+        })
+    }
+}
+
+unsafe extern "C" fn post(this: Opaque, task: u32, name: *const table::Name) -> i32 {
+    let status = |posted| if posted == Posted::Running { RUNNING } else { OK };
+    // SAFETY: the core keeps the header's rules.
+    unsafe { This::with(this, |tl| tl.transport.post(task, (*name).read()).map(status)) }
+}
+
+unsafe extern "C" fn progress(this: Opaque, end: table::EndFn, core: Opaque) -> i32 {
+    // SAFETY: the core keeps the header's rules.
+    unsafe {
+        This::with(this, |tl| {
+            let activity = tl.transport.progress(&mut tl.ended);
+            if !tl.ended.is_empty() {
+                for Completion { task, error } in tl.ended.drain(..) {
+                    end(core, task, error.as_ref().map_or(OK, host::fail));
+                }
+            }
+            Ok((activity == Activity::Moved).into())
+        })
+    }
+}
+
+unsafe extern "C" fn abort(this: Opaque, task: u32, status: i32, cause: Text) {
+    let status = Status::from_repr(status).unwrap_or(Status::Failed);
+    // SAFETY: the core keeps the header's rules.
+    unsafe { This::tell(this, |tl| tl.transport.abort(task, Error::new(status, raw::text(cause)))) }
+}
+
+unsafe extern "C" fn finalize(this: Opaque, task: u32) {
+    // SAFETY: the core keeps the header's rules.
+    unsafe { This::tell(this, |tl| tl.transport.finalize(task)) }
+}
+
+unsafe extern "C" fn create_team(
+    this: Opaque,
+    team: *const table::Team,
+    capabilities: u64,
+    values: table::Values,
+) -> i32 {
+    // SAFETY: the core keeps the header's rules.
+    unsafe {
+        This::with(this, |tl| {
+            tl.transport
+                .create_team(&(*team).read()?, capabilities, &tl.table.read_values(values)?)
+                .map(|()| OK)
+        })
+    }
+}
+
+unsafe extern "C" fn destroy_team(this: Opaque, team: u32) {
+    // SAFETY: the core keeps the header's rules.
+    unsafe { This::tell(this, |tl| tl.transport.destroy_team(team)) }
+}
+
+unsafe extern "C" fn address(this: Opaque, address: *mut table::Span) -> i32 {
+    // SAFETY: the core keeps the header's rules.
+    unsafe {
+        This::with(this, |tl| {
+            tl.address = tl.transport.address();
+            *address = table::Span::of_bytes(&tl.address);
+            Ok(OK)
+        })
+    }
+}
+
+unsafe extern "C" fn connect(this: Opaque, group: *const table::Peer, count: usize) -> i32 {
+    // SAFETY: the core keeps the header's rules.
+    unsafe {
+        This::with(this, |tl| {
+            let group = array(group, count)?;
+            let hosts: Vec<Cow<str>> = group.iter().map(|peer| raw::text(peer.host)).collect();
+            let peers = group.iter().zip(&hosts).map(|(peer, host)| {
+                let table::Peer { id, endpoint, pid, is_local, address, .. } = *peer;
+                let address = array(address.address, address.len)?;
+                Ok(Peer { id, endpoint, is_local: is_local != 0, host, pid, address })
+            });
+            tl.transport.connect(&peers.collect::<Result<Vec<_>>>()?).map(|()| OK)
+        })
+    }
+}
+
+unsafe extern "C" fn poll_connect(this: Opaque) -> i32 {
+    // SAFETY: the core keeps the header's rules.
+    unsafe { This::with(this, |tl| Ok(if tl.transport.poll_connect()? { OK } else { RUNNING })) }
+}
+
+unsafe extern "C" fn finish_connect(
+    this: Opaque,
+    group: *const u32,
+    count: usize,
+    capabilities: *mut u64,
+) -> i32 {
+    // SAFETY: the core keeps the header's rules.
+    unsafe {
+        This::with(this, |tl| {
+            *capabilities = tl.transport.finish_connect(array(group, count)?)?;
+            Ok(OK)
+        })
+    }
+}

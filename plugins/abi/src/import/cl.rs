@@ -1,0 +1,226 @@
+//! A CL behind a table, and the services that the core gives it.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::ptr;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use tutti_component::{
+    AlgorithmId, CollType, Collective, Composer, Error, Graph, Rank, Result, Schedule, Services, Stage,
+    Status, TaskId, TeamId, TeamInfo, bail, error,
+};
+
+use super::{Instance, Plugin, call};
+use crate::call::{collective, memory_type};
+use crate::host::{self, done};
+use crate::raw::{array, c_string};
+use crate::table::{self, OK, Opaque, Text};
+
+pub struct Layer {
+    plugin: &'static Plugin,
+    instance: Instance,
+    teams: KnownTeams,
+    /// The team of each stage, indexed by task.
+    stage_teams: Vec<Vec<TeamId>>,
+}
+
+/// The teams that the plugin has been told of, and so may name. Indexed by team.
+#[derive(Default)]
+struct KnownTeams(Vec<Option<Arc<KnownTeam>>>);
+
+/// A copy of a team that stays where it is.
+struct KnownTeam {
+    team: table::Team,
+    shape: Arc<table::Shape>,
+    _arrays: [Vec<u32>; 2],
+}
+
+// SAFETY: it never changes, and points only to what it owns.
+unsafe impl Send for KnownTeam {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for KnownTeam {}
+
+impl KnownTeams {
+    #[inline]
+    fn get(&self, team: TeamId) -> Result<&KnownTeam> {
+        let found = self.0.get(team as usize).and_then(Option::as_deref);
+        found.ok_or_else(|| error!(InvalidParam, "there is no team {team}"))
+    }
+
+    #[inline]
+    fn learn(&mut self, team: TeamId, services: &dyn Services) {
+        if self.0.get(team as usize).is_none_or(Option::is_none) {
+            self.copy(services.team(team));
+        }
+    }
+
+    #[cold]
+    fn copy(&mut self, info: TeamInfo<'_>) {
+        let (shape, arrays) =
+            (Arc::new(table::Shape::new(&info.shape)), [info.peers.to_vec(), info.nodes.to_vec()]);
+        let team = table::Team::new(&TeamInfo { peers: &arrays[0], nodes: &arrays[1], ..info }, &shape);
+        self.0.resize(self.0.len().max(info.id as usize + 1), None);
+        self.0[info.id as usize] = Some(Arc::new(KnownTeam { team, shape, _arrays: arrays }));
+    }
+}
+
+impl Layer {
+    pub(super) fn new(plugin: &'static Plugin, instance: Instance) -> Self {
+        Self { plugin, instance, teams: KnownTeams::default(), stage_teams: Vec::new() }
+    }
+
+    /// # Safety
+    /// The plugin has just pointed to `graph`.
+    unsafe fn read_graph(&mut self, task: TaskId, graph: &table::Graph) -> Result<Graph> {
+        if graph.stage_count > u64::BITS || self.instance.table.stage.is_none() {
+            bail!(InvalidParam, "a graph needs at most 64 stages, and a `stage` entry");
+        }
+        // SAFETY: by the caller's promise.
+        let stages = unsafe { array(graph.stages, graph.stage_count as usize) }?;
+        stages.iter().try_for_each(|stage| self.teams.get(stage.team).map(drop))?;
+        self.stage_teams.resize(self.stage_teams.len().max(task as usize + 1), Vec::new());
+        self.stage_teams[task as usize].splice(.., stages.iter().map(|stage| stage.team));
+        let stages = stages.iter().map(|&table::Stage { team, after }| Stage { team, after }).collect();
+        Ok(Graph { stages, chunks: graph.chunks, depth: graph.depth })
+    }
+
+    /// An error that the plugin's answer caused. It must not pass for a refusal.
+    fn blame(&self, error: Error) -> Error {
+        Error::new(Status::InvalidParam, error).during(self.plugin)
+    }
+}
+
+impl Composer for Layer {
+    fn init(
+        &mut self,
+        task: TaskId,
+        team: TeamId,
+        algorithm: AlgorithmId,
+        call: &Collective<'_>,
+        services: &mut dyn Services,
+    ) -> Result<Schedule> {
+        self.teams.learn(team, services);
+        let mut core = Core { services, teams: &mut self.teams };
+        let services =
+            table::Services { core: (&raw mut core).cast(), team: describe, subteam, transport_for };
+        let (call, mut graph) = (table::Call::new(call), ptr::null());
+        // SAFETY: the pointers outlive the call, and the spans are on loan to the task.
+        done(unsafe {
+            call!(self.instance, compose(task, team, algorithm.into(), &call, &services, &mut graph))
+        })?;
+        // SAFETY: the answer lasts until the next call.
+        match unsafe { graph.as_ref().map(|graph| self.read_graph(task, graph)) } {
+            None => Ok(Schedule::Whole),
+            Some(Ok(graph)) => Ok(Schedule::Staged(graph)),
+            Some(Err(error)) => {
+                self.finalize(task);
+                Err(self.blame(error))
+            }
+        }
+    }
+
+    fn stage(&mut self, task: TaskId, stage: usize, chunk: u64) -> Result<Option<Collective<'_>>> {
+        let mut call = ptr::null();
+        // SAFETY: the pointer outlives the call.
+        done(unsafe { call!(self.instance, stage(task, stage as u32, chunk, &mut call)) })?;
+        // SAFETY: the answer lasts until the next call, which the borrow of `self` holds off.
+        let Some(call) = (unsafe { call.as_ref().map(|call| call.read()) }) else { return Ok(None) };
+        let team = self.teams.get(self.stage_teams[task as usize][stage])?;
+        let checked =
+            call.and_then(|call| check_stage(&call, team.team.rank, team.shape.size).map(|()| call));
+        checked.map(Some).map_err(|error| self.blame(error.during(format_args!("stage {stage}"))))
+    }
+
+    fn finalize(&mut self, task: TaskId) {
+        // SAFETY: no pointer is passed.
+        unsafe { call!(self.instance, finalize(task)) }
+    }
+
+    fn destroy_team(&mut self, team: TeamId) {
+        // SAFETY: no pointer is passed.
+        unsafe { call!(self.instance, destroy_team(team)) };
+        self.teams.0.get_mut(team as usize).and_then(Option::take);
+    }
+}
+
+/// TLs take a call for checked: its blocks lie inside its spans, and its sizes agree.
+fn check_stage(call: &Collective<'_>, rank: Rank, size: Rank) -> Result<()> {
+    use CollType::*;
+    let Collective { kind, bytes, root, input, output, datatype, op, .. } = call;
+    if *root >= size {
+        bail!(InvalidParam, "root {root} is outside a team of {size} ranks");
+    } else if kind.reduces() && datatype.scalar().is_some_and(|scalar| !scalar.supports(*op)) {
+        bail!(InvalidParam, "{op} is not defined on {datatype}");
+    }
+    let (is_root, size) = (rank == *root, size as usize);
+    let (whole, block, at_root) = (Some(*bytes), Some(bytes / size), is_root.then_some(*bytes));
+    let own = |side: &tutti_component::Side| side.extents.get(rank as usize).map(|extent| extent.len);
+    let lengths = match kind {
+        Barrier | Fanin | Fanout | Alltoallv => [None, None],
+        Allreduce | Alltoall | Bcast => [whole, whole],
+        Reduce => [whole, at_root],
+        Allgather => [block, whole],
+        Gather => [block, at_root],
+        Scatter => [at_root, block],
+        ReduceScatter => [Some(bytes.saturating_mul(size)), whole],
+        Allgatherv | Gatherv => [own(output), None],
+        ReduceScatterv | Scatterv => [None, own(input)],
+    };
+    let has_extents = [
+        matches!(kind, Alltoallv | ReduceScatterv) || *kind == Scatterv && is_root,
+        matches!(kind, Alltoallv | Allgatherv) || *kind == Gatherv && is_root,
+    ];
+    for (index, (name, side)) in [("input", input), ("output", output)].into_iter().enumerate() {
+        let len = side.span.len();
+        let leaves =
+            |extent: &tutti_component::Extent| extent.offset > len || extent.len > len - extent.offset;
+        if side.extents.len() != size * usize::from(has_extents[index]) || side.extents.iter().any(leaves) {
+            bail!(InvalidParam, "the extents do not fit the {name} of {call} on {size} ranks");
+        } else if lengths[index].is_some_and(|due| due != len || !len.is_multiple_of(datatype.size())) {
+            bail!(InvalidParam, "an {name} of {len} bytes does not fit {call} on {size} ranks");
+        }
+    }
+    Ok(())
+}
+
+/// What the services' `core` points to.
+struct Core<'a> {
+    services: &'a mut dyn Services,
+    teams: &'a mut KnownTeams,
+}
+
+unsafe extern "C" fn describe(core: Opaque, team: TeamId) -> *const table::Team {
+    // SAFETY: `init` passed its `Core` along with this function.
+    unsafe { &*core.cast::<Core>() }.teams.get(team).map_or(ptr::null(), |known| &known.team)
+}
+
+unsafe extern "C" fn subteam(
+    core: Opaque,
+    parent: TeamId,
+    members: *const Rank,
+    count: usize,
+    team: *mut TeamId,
+) -> i32 {
+    // SAFETY: `init` passed its `Core` along with this function, and the rest is valid for the call.
+    let (core, members, team) = unsafe { (&mut *core.cast::<Core>(), array(members, count), &mut *team) };
+    host::guard(|| {
+        core.teams.get(parent)?;
+        *team = core.services.subteam(parent, members?)?;
+        core.teams.learn(*team, core.services);
+        Ok(OK)
+    })
+}
+
+unsafe extern "C" fn transport_for(core: Opaque, team: TeamId, kind: u32, memory: u32, bytes: usize) -> Text {
+    static NAMES: Mutex<BTreeMap<&str, CString>> = Mutex::new(BTreeMap::new());
+    // SAFETY: `init` passed its `Core` along with this function.
+    let core = unsafe { &*core.cast::<Core>() };
+    let find = || {
+        core.teams.get(team).ok()?;
+        let name =
+            core.services.transport_for(team, collective(kind).ok()?, memory_type(memory).ok()?, bytes)?;
+        let mut names = NAMES.lock().unwrap_or_else(PoisonError::into_inner);
+        Some(names.entry(name).or_insert_with(|| c_string(name)).as_ptr())
+    };
+    host::catch(find).ok().flatten().unwrap_or(ptr::null())
+}

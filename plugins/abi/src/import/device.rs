@@ -1,0 +1,135 @@
+//! An MC or EC behind a table: a plugin's, or the core's as a plugin sees it.
+
+use std::ptr;
+use std::sync::Arc;
+
+use tutti_component::{
+    Devices, Executor, Memory, MemoryType, MemoryTypes, Reduction, Result, Span, Store, Ticket, bail,
+};
+
+use super::{Instance, call, read_table};
+use crate::call::memory_type;
+use crate::host::{done, flag};
+use crate::raw::array;
+use crate::table;
+
+const ALIGNMENT: usize = 64;
+
+pub struct Device {
+    instance: Instance,
+    serves: MemoryTypes,
+}
+
+/// Takes references of its own to the MCs and ECs that `setup` lends.
+///
+/// # Safety
+/// The core made `setup`.
+pub unsafe fn borrow(setup: &table::Setup) -> Result<Devices> {
+    // SAFETY: by the caller's promise, and the `open` of a lent device takes these arguments.
+    unsafe {
+        let keep = |lent: &table::Device| -> Result<Option<Arc<Device>>> {
+            if lent.table.is_null() {
+                return Ok(None);
+            }
+            Ok(Some(Device::new(Instance::open(read_table(lent.table)?.0, lent.self_, ptr::null(), None)?)))
+        };
+        let mut devices = Devices::default();
+        for (slot, lent) in devices.memories.iter_mut().zip(array(setup.memories, setup.memory_type_count)?) {
+            *slot = keep(lent)?.map(|device| device as _);
+        }
+        for (slot, lent) in devices.executors.iter_mut().zip(array(setup.executors, setup.memory_type_count)?)
+        {
+            *slot = keep(lent)?.map(|device| device as _);
+        }
+        Ok(devices)
+    }
+}
+
+impl Device {
+    pub(super) fn new(instance: Instance) -> Arc<Self> {
+        // SAFETY: no pointer is passed.
+        let serves = MemoryTypes(unsafe { call!(instance, memory_types()) } & MemoryTypes::ALL.0);
+        Arc::new(Self { instance, serves })
+    }
+
+    /// Links take back host data as soon as the call returns.
+    #[inline]
+    fn accepted(&self, status: i32, ticket: u64) -> Result<Ticket> {
+        done(status)?;
+        if ticket != 0 && (self.serves == MemoryTypes::HOST || self.instance.table.test.is_none()) {
+            bail!(Failed, "an EC of host memory, or one without a `test` entry, left work unfinished");
+        }
+        Ok(Ticket(ticket))
+    }
+}
+
+impl Memory for Device {
+    fn memory_types(&self) -> MemoryTypes {
+        self.serves
+    }
+
+    fn identify(&self, address: usize) -> Option<MemoryType> {
+        // SAFETY: the address is not read through.
+        let found = unsafe { call!(self.instance, identify(ptr::without_provenance(address))) };
+        memory_type(found).ok().filter(|&memory| memory != MemoryType::Host && self.serves.contains(memory))
+    }
+
+    fn allocate(&self, len: usize, memory: MemoryType) -> Result<Span> {
+        let mut address = ptr::null_mut();
+        // SAFETY: the pointer outlives the call.
+        done(unsafe { call!(self.instance, allocate(len, memory as u32, &mut address)) })?;
+        // SAFETY: the component lends what it allocated until it is freed.
+        let span = unsafe { table::Span { address, len }.read() };
+        if len > 0 && address.is_null() {
+            bail!(NoMemory, "an MC gave NULL for {len} bytes");
+        } else if !span.address().is_multiple_of(ALIGNMENT) {
+            self.free(span, memory);
+            bail!(Failed, "an MC gave {address:?}, which is not aligned to {ALIGNMENT} bytes");
+        }
+        Ok(span)
+    }
+
+    fn free(&self, span: Span, memory: MemoryType) {
+        // SAFETY: `allocate` gave the span.
+        unsafe { call!(self.instance, release(table::Span::new(span), memory as u32)) }
+    }
+
+    fn copy(&self, dst: Span, src: Span) -> Result<()> {
+        // SAFETY: the spans are on loan.
+        done(unsafe { call!(self.instance, copy(table::Span::new(dst), table::Span::new(src))) })
+    }
+}
+
+impl Executor for Device {
+    fn memory_types(&self) -> MemoryTypes {
+        self.serves
+    }
+
+    fn copy(&self, dst: Span, src: Span, store: Store) -> Result<Ticket> {
+        let (dst, src, mut ticket) = (table::Span::new(dst), table::Span::new(src), 0);
+        // SAFETY: the spans are on loan, and the pointer outlives the call.
+        let status = unsafe { call!(self.instance, start_copy(dst, src, store as u32, &mut ticket)) };
+        self.accepted(status, ticket)
+    }
+
+    fn reduce(&self, reduction: &Reduction<'_>) -> Result<Ticket> {
+        let (datatype, mut ticket) = (table::Datatype::new(reduction.datatype), 0);
+        let reduction = table::Reduction {
+            dst: table::Span::new(reduction.dst),
+            sources: reduction.sources.as_ptr(),
+            source_count: reduction.sources.len(),
+            datatype: &datatype,
+            op: reduction.op as u32,
+            divisor: reduction.divisor,
+            streaming: reduction.store as u32,
+        };
+        // SAFETY: the spans are on loan, and the pointers outlive the call.
+        let status = unsafe { call!(self.instance, start_reduce(&reduction, &mut ticket)) };
+        self.accepted(status, ticket)
+    }
+
+    fn is_done(&self, ticket: Ticket) -> Result<bool> {
+        // SAFETY: no pointer is passed.
+        flag(unsafe { call!(self.instance, test(ticket.0)) }).map(|is_running| !is_running)
+    }
+}
