@@ -7,3 +7,4 @@ use tutti_ec_cpu as _;
 use tutti_mc_cpu as _;
 use tutti_tl_self as _;
 use tutti_tl_shm as _;
+use tutti_tl_tcp as _;

@@ -1,0 +1,121 @@
+//! Messages on their way into one connection, read from the sender's memory as the kernel takes them.
+
+use std::collections::VecDeque;
+
+use bytemuck::bytes_of;
+use smallvec::{SmallVec, smallvec};
+use tutti_component::{HostBuffer, Result, Span};
+use tutti_engine::Loan;
+
+use crate::socket::{Socket, rest};
+use crate::wire::Frame;
+
+/// The messages that may wait for one connection.
+const CAPACITY: usize = 32;
+/// Up to this many bytes, joining frame and data costs less than the kernel's walk over a vector.
+pub const JOINED_BYTES: usize = 2048;
+
+enum Owner {
+    Task(Loan),
+    /// The task failed when part of the message had gone. The rest follows from this copy.
+    Outbox(#[expect(dead_code, reason = "it is read through its span")] HostBuffer),
+}
+
+struct Outgoing {
+    frame: Frame,
+    data: SmallVec<[Span; 2]>,
+    /// The bytes written, of frame and data together.
+    sent: usize,
+    owner: Owner,
+}
+
+#[inline]
+pub fn total(spans: &[Span]) -> usize {
+    spans.iter().map(|span| span.len()).sum()
+}
+
+/// Writes what fits of a message after its first `sent` bytes.
+fn write(socket: &Socket, frame: &Frame, data: &[Span], sent: usize) -> Result<usize> {
+    let of_frame = sent.min(Frame::BYTES);
+    socket.write_spans(&bytes_of(frame)[of_frame..], rest(data, sent - of_frame))
+}
+
+/// Writes what fits of a message of `len` bytes, in one system call.
+#[inline]
+pub fn start(socket: &Socket, frame: &Frame, data: &[Span], len: usize, spare: &mut [u8]) -> Result<usize> {
+    if len > JOINED_BYTES {
+        return write(socket, frame, data, 0);
+    }
+    spare[..Frame::BYTES].copy_from_slice(bytes_of(frame));
+    let end = data.iter().fold(Frame::BYTES, |start, part| {
+        part.read(&mut spare[start..start + part.len()]);
+        start + part.len()
+    });
+    socket.write(&spare[..end])
+}
+
+#[derive(Default)]
+pub struct Outbox(VecDeque<Outgoing>);
+
+impl Outbox {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.0.len() == CAPACITY
+    }
+
+    /// Queues a message whose first `sent` bytes have gone already.
+    pub fn push(&mut self, frame: Frame, data: &[Span], sent: usize, loan: Loan) {
+        self.0.push_back(Outgoing { frame, data: data.into(), sent, owner: Owner::Task(loan) });
+    }
+
+    /// Writes until the socket is full, and says whether anything went.
+    pub fn flush(&mut self, socket: &Socket) -> Result<bool> {
+        let mut has_moved = false;
+        while let Some(first) = self.0.front_mut() {
+            let written = write(socket, &first.frame, &first.data, first.sent)?;
+            first.sent += written;
+            has_moved |= written > 0;
+            if first.sent < Frame::BYTES + total(&first.data) {
+                break;
+            }
+            self.0.pop_front();
+        }
+        Ok(has_moved)
+    }
+
+    pub fn holds(&self, loan: Loan) -> bool {
+        self.0.iter().any(|message| message.is_under(loan))
+    }
+
+    /// Stops reading the memory of `loan`. After an error the stream cannot be continued.
+    pub fn recall(&mut self, loan: Loan) -> Result<()> {
+        self.0.retain(|message| message.sent > 0 || !message.is_under(loan));
+        let Some(mut begun) = self.0.pop_front() else { return Ok(()) };
+        if begun.is_under(loan) {
+            let copy = HostBuffer::new(total(&begun.data))?;
+            begun.data.iter().fold(0, |start, &part| {
+                copy.span().slice(start, part.len()).copy_from(part);
+                start + part.len()
+            });
+            (begun.data, begun.owner) = (smallvec![copy.span()], Owner::Outbox(copy));
+        }
+        self.0.push_front(begun);
+        Ok(())
+    }
+
+    /// Forgets what no task waits for, now that it can never be sent.
+    pub fn drop_orphans(&mut self) {
+        self.0.retain(|message| matches!(message.owner, Owner::Task(_)));
+    }
+}
+
+impl Outgoing {
+    fn is_under(&self, loan: Loan) -> bool {
+        matches!(self.owner, Owner::Task(owner) if owner == loan)
+    }
+}

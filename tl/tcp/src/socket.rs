@@ -1,0 +1,134 @@
+//! Non-blocking sockets that read and write spans.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::slice;
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use smallvec::SmallVec;
+use tutti_component::{Error, Result, Span, error};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+/// The most spans in one system call. Whatever is left over goes in the next.
+const MAX_SPANS: usize = 256;
+
+pub struct Socket(OwnedFd);
+
+/// A failure of the system, with the limit to raise if there is one.
+#[cold]
+pub fn os_error(errno: Errno) -> Error {
+    let cause = io::Error::from(errno);
+    match errno {
+        Errno::MFILE => error!(NoResource, "{cause}; raise `ulimit -n`"),
+        Errno::NFILE => error!(NoResource, "{cause}; raise fs.file-max"),
+        _ => error!(Failed, "{cause}"),
+    }
+}
+
+/// The bytes moved, which are none if the call would have had to wait.
+#[inline]
+fn moved(outcome: rustix::io::Result<usize>) -> Result<usize> {
+    match outcome {
+        Ok(0) => Err(error!(Failed, "the other end closed it")),
+        Ok(len) => Ok(len),
+        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+        Err(errno) => Err(os_error(errno)),
+    }
+}
+
+/// What is left of the concatenation of `spans` after `skipped` bytes.
+#[inline]
+pub fn rest(spans: &[Span], mut skipped: usize) -> impl Iterator<Item = Span> {
+    spans.iter().filter_map(move |span| {
+        let start = skipped.min(span.len());
+        skipped -= start;
+        (start < span.len()).then(|| span.slice(start, span.len() - start))
+    })
+}
+
+/// Which of `sockets` have data, a connection to accept, or an end to report.
+pub fn readable<'a>(sockets: impl Iterator<Item = &'a Socket>) -> Vec<bool> {
+    let mut polled: Vec<_> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
+    let has_failed = rustix::event::poll(&mut polled, Some(&Timespec::default())).is_err();
+    polled.iter().map(|socket| has_failed || !socket.revents().is_empty()).collect()
+}
+
+impl Socket {
+    fn new(address: SocketAddr) -> rustix::io::Result<Self> {
+        let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let socket = net::socket_with(family, SocketType::STREAM, FLAGS, None)?;
+        // A connection inherits this from its listener.
+        sockopt::set_tcp_nodelay(&socket, true)?;
+        Ok(Self(socket))
+    }
+
+    pub fn listen(address: SocketAddr) -> Result<Self> {
+        let socket = Self::new(address).map_err(os_error)?;
+        // The kernel lowers the backlog to net.core.somaxconn.
+        net::bind(&socket, &address).and_then(|()| net::listen(&socket, i32::MAX)).map_err(os_error)?;
+        Ok(socket)
+    }
+
+    /// Starts to connect. Until that has ended, `write` moves nothing.
+    pub fn connect(address: SocketAddr) -> Result<Self> {
+        let socket = Self::new(address).map_err(os_error)?;
+        match net::connect(&socket, &address) {
+            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket),
+            Err(errno) => Err(os_error(errno)),
+        }
+    }
+
+    pub fn accept(&self) -> rustix::io::Result<Self> {
+        net::accept_with(self, FLAGS).map(Self)
+    }
+
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        net::getsockname(self).ok()?.try_into().ok()
+    }
+
+    pub fn peer_address(&self) -> Option<SocketAddr> {
+        net::getpeername(self).ok()??.try_into().ok()
+    }
+
+    /// Writes as much as fits of `bytes`, which must not be empty.
+    #[inline]
+    pub fn write(&self, bytes: &[u8]) -> Result<usize> {
+        moved(net::send(self, bytes, SendFlags::NOSIGNAL))
+    }
+
+    /// Writes as much as fits of `head` followed by `spans`.
+    pub fn write_spans(&self, head: &[u8], spans: impl Iterator<Item = Span>) -> Result<usize> {
+        // SAFETY: a span is a loan of readable memory, and the slice ends with this call.
+        let bytes = |span: Span| unsafe { slice::from_raw_parts(span.as_ptr(), span.len()) };
+        let parts = [head].into_iter().chain(spans.take(MAX_SPANS).map(bytes));
+        let parts: SmallVec<[_; 8]> = parts.map(IoSlice::new).collect();
+        moved(net::sendmsg(self, &parts, &mut Default::default(), SendFlags::NOSIGNAL))
+    }
+
+    /// Reads what has come into `bytes`, which must not be empty.
+    #[inline]
+    pub fn read(&self, bytes: &mut [u8]) -> Result<usize> {
+        moved(net::recv(self, bytes, RecvFlags::empty()).map(|(len, _)| len))
+    }
+
+    /// Reads what has come into `spans`, and then into `tail`.
+    pub fn read_spans(&self, spans: impl Iterator<Item = Span>, tail: &mut [u8]) -> Result<usize> {
+        // SAFETY: these spans are loans of writable memory that nothing else uses during this call.
+        let bytes = |span: Span| unsafe { slice::from_raw_parts_mut(span.as_ptr(), span.len()) };
+        let parts = spans.map(bytes).chain([tail]).take(MAX_SPANS);
+        let mut parts: SmallVec<[_; 8]> = parts.map(IoSliceMut::new).collect();
+        moved(
+            net::recvmsg(self, &mut parts, &mut Default::default(), RecvFlags::empty()).map(|got| got.bytes),
+        )
+    }
+}
+
+impl AsFd for Socket {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
