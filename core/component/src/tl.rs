@@ -30,6 +30,11 @@ pub struct Setup<'a> {
     pub settings: &'a Settings,
     /// The MCs and ECs.
     pub devices: &'a Devices,
+    /// Whether the user asked for this component: by name in a list, or by tuning or setting it.
+    /// One that is costly to open may otherwise decline where it would not be chosen.
+    pub is_requested: bool,
+    /// The names of the TLs that are installed and allowed.
+    pub transports: &'a [&'a str],
 }
 
 /// A context as a TL meets it.

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 use tutti_component::{
-    Activity, CallName, CollType, Collective, Completion, Component, Composer, Devices, Error, Posted, Rank,
-    Result, Schedule, Services, Setup, Status, TaskId, TeamId, bail, error,
+    Activity, CallName, CollType, Collective, Completion, Component, Composer, Devices, Error, Kind, Posted,
+    Rank, Result, Schedule, Services, Setup, Status, TaskId, TeamId, bail, error,
 };
 
 use super::arguments::{self, ExtentSpace, Seat};
@@ -59,8 +59,16 @@ impl Scheduler {
     pub fn open(context: Context, library: &Library, config: Config) -> Result<Self> {
         let endpoint = join::random()?;
         let (mut layers, mut transports) = (Vec::new(), Transports::default());
-        for &entry in library.entries.iter().filter(|entry| config.enabled(entry)) {
-            let setup = Setup { endpoint, settings: &config.settings(entry), devices: &library.devices };
+        let entries = || library.entries.iter().filter(|entry| config.enabled(entry));
+        let names: Vec<_> = entries().filter(|e| e.kind() == Kind::Tl).map(|tl| tl.manifest.name).collect();
+        for &entry in entries() {
+            let setup = Setup {
+                endpoint,
+                settings: &config.settings(entry),
+                devices: &library.devices,
+                is_requested: config.is_requested(entry),
+                transports: &names,
+            };
             let opened = match entry.component {
                 Component::Cl(cl) => {
                     cl.open(&setup).map(|composer| layers.push(OpenLayer { entry, composer }))

@@ -120,22 +120,40 @@ impl Config {
 
     /// The variable that keeps this component from being opened, if one does.
     pub fn exclusion(&self, entry: &Entry) -> Option<Origin> {
-        let kind = entry.kind();
-        let lists = match kind {
+        if matches!(entry.kind(), Kind::Mc | Kind::Ec) {
+            return None;
+        }
+        match self.list_for(entry) {
+            Some((given, list)) if !list.allows(entry.kind(), entry.manifest.name) => Some(given.origin()),
+            _ => {
+                let (tune, _) = self.winner(&Owner::of(entry), &TUNE, None)?;
+                (tune.value == "0").then(|| tune.origin())
+            }
+        }
+    }
+
+    /// Whether the user named this component in its list, tuned it or gave one of its own settings.
+    pub(crate) fn is_requested(&self, entry: &Entry) -> bool {
+        let owner = Owner::of(entry);
+        let is_given = |setting: &Setting| {
+            self.ranked(&owner, setting).iter().any(|given| given.key().starts_with(&*owner.prefix))
+        };
+        self.list_for(entry).is_some_and(|(_, list)| list.requests(entry.kind(), entry.manifest.name))
+            || owner.own_settings().iter().chain([&TUNE]).any(is_given)
+    }
+
+    /// The `UCC_CLS` or `UCC_TLS` that holds for this component.
+    fn list_for(&self, entry: &Entry) -> Option<(&Assignment, NameList)> {
+        let lists = match entry.kind() {
             Kind::Cl => self.ranked(&Owner::CORE, &CLS),
             Kind::Tl => self.ranked(&Owner::named("CL_BASIC_"), &TLS),
             Kind::Mc | Kind::Ec => return None,
         };
-        let listed = lists.into_iter().filter(|given| given.holds_for(None)).find_map(|given| {
+        lists.into_iter().filter(|given| given.holds_for(None)).find_map(|given| {
             let list = NameList::parse(&given.value).ok()?;
-            list.check(kind, registry::components().iter().chain([entry])).ok()?;
-            Some((given, list.allows(kind, entry.manifest.name)))
-        });
-        if let Some((given, false)) = listed {
-            return Some(given.origin());
-        }
-        let (tune, _) = self.winner(&Owner::of(entry), &TUNE, None)?;
-        (tune.value == "0").then(|| tune.origin())
+            list.check(entry.kind(), registry::components().iter().chain([entry])).ok()?;
+            Some((given, list))
+        })
     }
 
     /// Whether `UCC_MODULES` lets a plugin load. It does not touch the registry.

@@ -30,6 +30,11 @@ impl NameList {
         self.names.iter().any(|listed| listed == "all" || bare(kind, listed) == name) != self.excludes
     }
 
+    /// Whether the list asks for this component by its name.
+    pub fn requests(&self, kind: Kind, name: &str) -> bool {
+        !self.excludes && self.names.iter().any(|listed| bare(kind, listed) == name)
+    }
+
     /// Refuses a name that belongs neither to one of `entries` nor to a component that is
     /// merely absent here.
     pub fn check<'a>(&self, kind: Kind, entries: impl IntoIterator<Item = &'a Entry>) -> Result<(), String> {
