@@ -225,6 +225,8 @@ typedef struct tutti_setup {
     uint64_t endpoint;
     size_t memory_type_count;
     const tutti_device_t *memories, *executors; /* indexed by memory type */
+    uint32_t is_requested;  /* the user named, tuned or set this component */
+    const char *transports; /* the names of the TLs that are allowed, with commas between; or NULL */
 } tutti_setup_t;
 
 /* For a CL, during `compose`. */

@@ -90,6 +90,7 @@ structures! {
     Setup {
         values: Values, endpoint: u64,
         memory_type_count: usize, memories: *const Device, executors: *const Device,
+        is_requested: u32, transports: Text,
     }
     Services {
         core: Opaque,

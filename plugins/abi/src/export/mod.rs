@@ -102,7 +102,11 @@ unsafe extern "C" fn open(data: Opaque, setup: *const table::Setup, this: *mut O
         // SAFETY: the core made `setup` for this table.
         let (settings, devices) =
             unsafe { (&exported.table.read_values(setup.values)?, &import::device::borrow(setup)?) };
-        let setup = Setup { endpoint: setup.endpoint, settings, devices };
+        // SAFETY: it is NULL or a string.
+        let names = unsafe { raw::text(setup.transports) };
+        let (is_requested, transports) =
+            (setup.is_requested != 0, &Vec::from_iter(names.split_terminator(',')));
+        let setup = Setup { endpoint: setup.endpoint, settings, devices, is_requested, transports };
         *this = match exported.component {
             Component::Cl(layer) => Instance::boxed(cl::Open::new(layer.open(&setup)?)),
             Component::Tl(layer) => Instance::boxed(tl::Open::new(layer.open(&setup)?, &exported.table)),

@@ -142,12 +142,15 @@ impl Plugin {
         let handles = loan.as_ref().map(Loan::handles);
         let [memories, executors] =
             handles.as_ref().map_or([ptr::null(); 2], |both| both.each_ref().map(|kind| kind.as_ptr()));
+        let transports = context.map(|setup| crate::raw::c_string(&setup.transports.join(",")));
         let setup = table::Setup {
             values: values.as_ptr(),
             endpoint: context.map_or(0, |setup| setup.endpoint),
             memory_type_count: context.map_or(0, |_| MemoryType::COUNT),
             memories,
             executors,
+            is_requested: context.is_some_and(|setup| setup.is_requested).into(),
+            transports: transports.as_ref().map_or(ptr::null(), |names| names.as_ptr()),
         };
         // SAFETY: `setup` outlives the call, and the loan outlives the instance.
         unsafe { Instance::open(self.table, self.table.data, &setup, loan) }
