@@ -7,6 +7,8 @@ use std::{fmt, fs, io};
 use serde::{Serialize, Serializer};
 use tutti_builtin as _;
 use tutti_component::{Component, Kind, Manifest};
+#[cfg(feature = "extra")]
+use tutti_extra as _;
 
 use crate::settings::{Config, own_file};
 

@@ -1,4 +1,4 @@
-//! Links the in-tree components, each of which registers itself, so that the core names none.
+//! Links the host path, whose components register themselves, so that the core names none.
 
 #![forbid(unsafe_code)]
 

@@ -1,0 +1,4 @@
+//! Links the in-tree components beyond the host path. `make install` installs them as plugins, and
+//! a build with Cargo's default features links them in.
+
+#![forbid(unsafe_code)]
