@@ -1,0 +1,193 @@
+//! Long messages without a copy, through UCX's rendezvous on an endpoint of their own.
+//!
+//! UCX cannot cancel a transfer, so taking memory back means cutting that endpoint. The receiver
+//! then asks again, on a new one, for everything that it lacks. UCX pairs the endpoints between two
+//! workers in the order made, so both sides make one for every generation.
+
+use tutti_component::{Result, bail};
+use tutti_engine::Loan;
+
+use crate::frame::{Frame, Serial, flag};
+use crate::inbox::Inbox;
+use crate::outbox::Outbox;
+use crate::pair::Shared;
+use crate::ucx::{BulkEndpoint, Request};
+
+/// Endpoints that may fail in a row before the peer counts as lost.
+const ATTEMPTS: u32 = 4;
+
+struct Transfer {
+    serial: Serial,
+    request: Request,
+    loan: Option<Loan>,
+}
+
+#[derive(Default)]
+pub struct Bulk {
+    pub generation: u8,
+    /// The newest generation that the peer has spoken of.
+    heard: u8,
+    /// The first generation that has had no endpoint.
+    unmade: u8,
+    endpoint: Option<BulkEndpoint>,
+    failures: u32,
+    /// The peer has not been told of the last cut.
+    pub owes_news: bool,
+    /// Messages that the peer has announced, and for which no receive is posted.
+    wanted: Vec<Serial>,
+    receives: Vec<Transfer>,
+    /// The `READY` frames to send.
+    pub invitations: Vec<Frame>,
+    /// Those that have come.
+    invited: Vec<Frame>,
+    sends: Vec<Transfer>,
+    /// Transfers on an endpoint that was cut, until UCX has let go of their memory.
+    dying: Vec<Transfer>,
+}
+
+impl Bulk {
+    /// Notes what a frame says, and whether there is anything to do about it.
+    #[inline]
+    pub fn hear(&mut self, frame: &Frame) -> bool {
+        let is_newer = frame.generation.wrapping_sub(self.heard) as i8 > 0;
+        if is_newer {
+            self.heard = frame.generation;
+        }
+        if frame.has(flag::READY) {
+            self.invited.push(*frame);
+        } else if frame.has(flag::BULK) {
+            self.wanted.push(frame.serial);
+        }
+        is_newer || frame.has(flag::READY | flag::BULK)
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.heard == self.generation
+            && self.wanted.len()
+                + self.invited.len()
+                + self.receives.len()
+                + self.sends.len()
+                + self.dying.len()
+                == 0
+    }
+
+    pub fn advance(
+        &mut self,
+        inbox: &mut Inbox,
+        outbox: &Outbox,
+        address: &[u8],
+        shared: &mut Shared,
+    ) -> Result<()> {
+        if self.heard != self.generation {
+            self.move_to(self.heard);
+        }
+        // Nothing starts meanwhile, lest an old transfer and a new one share memory.
+        if !self.is_quiet() {
+            return Ok(());
+        }
+        if !(self.wanted.is_empty() && self.invited.is_empty()) {
+            self.connect(address, shared)?;
+        }
+        if let Err(error) =
+            self.start(inbox, outbox, shared).and_then(|()| self.finish(inbox, outbox, shared))
+        {
+            self.failures += 1;
+            if self.failures == ATTEMPTS {
+                bail!(Failed, "{error}");
+            }
+            self.cut();
+        }
+        Ok(())
+    }
+
+    fn connect(&mut self, address: &[u8], shared: &Shared) -> Result<()> {
+        while self.unmade != self.generation.wrapping_add(1) {
+            let skipped = self.endpoint.replace(BulkEndpoint::new(&shared.worker, address)?);
+            skipped.into_iter().for_each(BulkEndpoint::cut);
+            self.unmade = self.unmade.wrapping_add(1);
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, inbox: &Inbox, outbox: &Outbox, shared: &mut Shared) -> Result<()> {
+        while let Some(&serial) = self.wanted.first() {
+            let (dst, loan) = inbox.destination(serial);
+            shared.last_tag = shared.last_tag.wrapping_add(1);
+            self.receives.push(Transfer {
+                serial,
+                request: shared.worker.receive(shared.last_tag.into(), dst)?,
+                loan,
+            });
+            self.invitations.push(Frame {
+                serial,
+                flags: flag::READY,
+                offset: shared.last_tag,
+                ..Frame::default()
+            });
+            self.wanted.remove(0);
+        }
+        for Frame { serial, offset: tag, generation, .. } in self.invited.drain(..) {
+            if let (Some((data, loan)), Some(endpoint)) = (outbox.source(serial), &self.endpoint)
+                && generation == self.generation
+            {
+                self.sends.push(Transfer { serial, request: endpoint.send(tag.into(), data)?, loan });
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, inbox: &mut Inbox, outbox: &Outbox, shared: &mut Shared) -> Result<()> {
+        for index in (0..self.receives.len()).rev() {
+            if self.receives[index].request.is_done()? {
+                inbox.complete(self.receives.remove(index).serial, &mut shared.pool);
+                self.failures = 0;
+            }
+        }
+        // The peer's own word ends a send, since UCX's acknowledgement may need its progress.
+        let before = self.sends.len();
+        self.sends.retain(|send| !outbox.is_received(send.serial));
+        if self.sends.len() < before {
+            self.failures = 0;
+        }
+        self.sends.iter().try_for_each(|send| send.request.is_done().map(drop))
+    }
+
+    /// Ends every transfer that is under way.
+    pub fn cut(&mut self) {
+        if self.endpoint.is_some() {
+            self.move_to(self.generation.wrapping_add(1));
+            self.owes_news = true;
+        }
+    }
+
+    fn move_to(&mut self, generation: u8) {
+        self.generation = generation;
+        if (self.heard.wrapping_sub(generation) as i8) < 0 {
+            self.heard = generation;
+        }
+        self.invitations.clear();
+        self.receives.iter().for_each(|receive| receive.request.cancel());
+        self.wanted.extend(self.receives.iter().map(|receive| receive.serial));
+        self.dying.extend(self.receives.drain(..).chain(self.sends.drain(..)));
+        self.endpoint.take().into_iter().for_each(BulkEndpoint::cut);
+    }
+
+    pub fn recall(&mut self, loan: Loan) {
+        if self.receives.iter().chain(&self.sends).any(|transfer| transfer.loan == Some(loan)) {
+            self.cut();
+        }
+    }
+
+    /// Whether UCX has let go of everything that was cut.
+    pub fn is_quiet(&mut self) -> bool {
+        self.dying.retain(|transfer| transfer.request.is_done() == Ok(false));
+        self.dying.is_empty()
+    }
+
+    /// Whether a transfer that was cut may still touch the memory of `loan`.
+    #[inline]
+    pub fn lingers_on(&self, loan: Loan) -> bool {
+        self.dying.iter().any(|transfer| transfer.loan == Some(loan))
+    }
+}

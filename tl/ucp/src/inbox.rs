@@ -1,0 +1,287 @@
+//! The messages from one peer, in the order sent, from their first frame until their release.
+
+use std::collections::VecDeque;
+
+use tutti_component::{HostBuffer, Result, Span, bail};
+use tutti_engine::{Arrival, Header, Key, Loan, Received};
+
+use crate::frame::{Frame, MAX_MESSAGE, ROOM, ROOM_BYTES, Serial, flag};
+use crate::parts::{self, Parts};
+use crate::pool::Pool;
+use crate::ucx::{Incoming, Lease};
+
+/// Shorter messages are not worth a note of where they should go.
+const PLACE_FROM: usize = 4096;
+
+/// A receive that waits for its message to begin.
+struct Post {
+    header: Header,
+    dst: Parts,
+    loan: Loan,
+}
+
+/// Where a message's data goes.
+enum Home {
+    Nowhere,
+    Leased(#[expect(dead_code, reason = "it is held for its drop")] Lease),
+    Buffer(HostBuffer),
+    Placed(Loan),
+    /// Its task failed while it was being placed, so the rest of it is thrown away.
+    Void(HostBuffer),
+}
+
+struct Message {
+    header: Header,
+    len: usize,
+    missing: usize,
+    wants_confirmation: bool,
+    data: Parts,
+    home: Home,
+}
+
+enum Slot {
+    /// A later message has overtaken it.
+    Awaited,
+    Begun(Message),
+    Released {
+        len: usize,
+    },
+}
+
+#[derive(Default)]
+pub struct Inbox {
+    slots: VecDeque<Slot>,
+    /// The message in the first slot.
+    pub released: Serial,
+    /// The first message that is not whole.
+    pub received: Serial,
+    /// The peer is sure to learn that all messages before this one are.
+    pub confirmed: Serial,
+    /// The messages that have asked for confirmation and not had it.
+    unconfirmed: Vec<Serial>,
+    bytes: usize,
+    posts: Vec<Post>,
+    pub is_peer_starved: bool,
+}
+
+impl Inbox {
+    /// Takes in a frame of a message.
+    #[inline]
+    pub fn accept(&mut self, frame: &Frame, incoming: Incoming<'_>, pool: &mut Pool) -> Result<()> {
+        let data = incoming.bytes.slice(Frame::LEN, incoming.bytes.len() - Frame::LEN);
+        let (index, len, offset) =
+            (frame.serial.since(self.released), frame.len as usize, frame.offset as usize);
+        if index >= ROOM || len > MAX_MESSAGE || offset + data.len() > len {
+            bail!(Failed, "it sent a garbled frame");
+        }
+        if index >= self.slots.len() {
+            self.slots.resize_with(index + 1, || Slot::Awaited);
+        }
+        match &mut self.slots[index] {
+            Slot::Awaited => self.begin(index, frame, data, incoming, pool)?,
+            Slot::Begun(message) if message.len == len && (1..=message.missing).contains(&data.len()) => {
+                parts::scatter(&message.data, offset, data);
+                message.missing -= data.len();
+            }
+            _ => bail!(Failed, "it sent a frame twice"),
+        }
+        self.settle(pool);
+        Ok(())
+    }
+
+    #[inline]
+    fn begin(
+        &mut self,
+        index: usize,
+        frame: &Frame,
+        first: Span,
+        incoming: Incoming<'_>,
+        pool: &mut Pool,
+    ) -> Result<()> {
+        let len = frame.len as usize;
+        let (home, data) = if len == 0 {
+            (Home::Nowhere, Parts::new())
+        } else if let Some(post) = self.claim(index, frame) {
+            (Home::Placed(post.loan), post.dst)
+        } else if let Some(lease) = (first.len() == len).then(|| incoming.lease()).flatten() {
+            (Home::Leased(lease), Parts::from_slice(&[first]))
+        } else {
+            let buffer = pool.take(len)?;
+            let data = Parts::from_slice(&[buffer.span().slice(0, len)]);
+            (Home::Buffer(buffer), data)
+        };
+        if !matches!(home, Home::Leased(_)) {
+            parts::scatter(&data, frame.offset as usize, first);
+        }
+        let (header, missing, wants_confirmation) =
+            (frame.header, len - first.len(), frame.has(flag::CONFIRM));
+        if wants_confirmation {
+            self.unconfirmed.push(frame.serial);
+        }
+        self.slots[index] = Slot::Begun(Message { header, len, missing, wants_confirmation, data, home });
+        self.bytes += len;
+        Ok(())
+    }
+
+    /// The post that the message beginning at `index` answers, unless an earlier one might.
+    #[inline]
+    fn claim(&mut self, index: usize, frame: &Frame) -> Option<Post> {
+        let fits = |post: &Post| {
+            post.header == frame.header
+                && parts::len(&post.dst) == frame.len as usize
+                && (post.dst.len() == 1 || !frame.has(flag::BULK))
+        };
+        let position = self.posts.iter().position(fits)?;
+        let is_first = self.begun().all(|(at, message)| at > index || message.header.key != frame.header.key)
+            && !self.slots.range(..index).any(|slot| matches!(slot, Slot::Awaited));
+        is_first.then(|| self.posts.swap_remove(position))
+    }
+
+    /// Moves `received` past the messages that are whole.
+    #[inline]
+    fn settle(&mut self, pool: &mut Pool) {
+        while let Some(slot) = self.slots.get(self.received.since(self.released)) {
+            let is_void = match slot {
+                Slot::Begun(Message { missing: 0, home, .. }) => matches!(home, Home::Void(_)),
+                Slot::Released { .. } => false,
+                _ => break,
+            };
+            let serial = self.received;
+            self.received = serial.plus(1);
+            if is_void {
+                self.release(serial, pool);
+            }
+        }
+    }
+
+    /// The messages up to the first that nothing is known of, with their indices.
+    #[inline]
+    fn begun(&self) -> impl Iterator<Item = (usize, &Message)> {
+        let known = self.slots.iter().take_while(|slot| !matches!(slot, Slot::Awaited));
+        known.enumerate().filter_map(|(index, slot)| match slot {
+            Slot::Begun(message) if !matches!(message.home, Home::Void(_)) => Some((index, message)),
+            _ => None,
+        })
+    }
+
+    /// A task may end as soon as it has a message, so that waits until its confirmation is away.
+    #[inline]
+    fn hand_over(&self, index: usize, message: &Message) -> Option<Arrival> {
+        let serial = self.released.plus(index);
+        let is_ready =
+            message.missing == 0 && (!message.wants_confirmation || serial.is_before(self.confirmed));
+        let data = message.data.first().copied().unwrap_or_default();
+        is_ready.then(|| Arrival {
+            header: message.header,
+            data,
+            handle: bytemuck::cast::<_, u16>(serial).into(),
+        })
+    }
+
+    #[inline]
+    pub fn find(&self, key: &Key) -> Option<Arrival> {
+        let (index, message) = self.begun().find(|(_, message)| message.header.key == *key)?;
+        self.hand_over(index, message)
+    }
+
+    #[inline]
+    pub fn receive(&mut self, expected: &Header, dst: &[Span], loan: Loan, pool: &mut Pool) -> Received {
+        let Some((index, message)) = self.begun().find(|(_, message)| message.header.key == expected.key)
+        else {
+            if !(PLACE_FROM..=MAX_MESSAGE).contains(&parts::len(dst)) {
+                return Received::Nothing;
+            } else if self.posts.iter().all(|post| post.loan != loan) {
+                self.posts.push(Post { header: *expected, dst: Parts::from_slice(dst), loan });
+            }
+            return Received::Placing;
+        };
+        match (self.hand_over(index, message), &message.home) {
+            (None, Home::Placed(_)) => Received::Placing,
+            (Some(_), Home::Placed(_)) => {
+                self.release(self.released.plus(index), pool);
+                Received::Placed
+            }
+            (arrival, _) => {
+                self.posts.retain(|post| post.loan != loan);
+                arrival.map_or(Received::Nothing, Received::Lent)
+            }
+        }
+    }
+
+    /// The first message that is not being placed, unless a post is about to ask for it.
+    pub fn oldest(&self) -> Option<Arrival> {
+        let (index, message) = self.begun().find(|(_, message)| !matches!(message.home, Home::Placed(_)))?;
+        let is_posted = self.posts.iter().any(|post| post.header.key == message.header.key);
+        self.hand_over(index, message).filter(|_| !is_posted)
+    }
+
+    #[inline]
+    pub fn release(&mut self, serial: Serial, pool: &mut Pool) {
+        let slot = &mut self.slots[serial.since(self.released)];
+        if let Slot::Begun(message) = slot {
+            let len = message.len;
+            if let Home::Buffer(buffer) | Home::Void(buffer) =
+                std::mem::replace(&mut message.home, Home::Nowhere)
+            {
+                pool.give_back(buffer);
+            }
+            *slot = Slot::Released { len };
+        }
+        while let Some(&Slot::Released { len }) =
+            self.slots.front().filter(|_| self.released != self.received)
+        {
+            self.slots.pop_front();
+            (self.released, self.bytes) = (self.released.plus(1), self.bytes - len);
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    #[inline]
+    pub fn owes_credit(&self) -> bool {
+        self.is_peer_starved && self.slots.len() <= ROOM / 2 && self.bytes <= ROOM_BYTES / 2
+    }
+
+    #[inline]
+    pub fn owes_confirmation(&mut self) -> bool {
+        self.unconfirmed.retain(|serial| !serial.is_before(self.confirmed));
+        self.unconfirmed.iter().any(|serial| serial.is_before(self.received))
+    }
+
+    /// Where the data of a bulk message should go, and under which loan.
+    pub fn destination(&self, serial: Serial) -> (Span, Option<Loan>) {
+        match &self.slots[serial.since(self.released)] {
+            Slot::Begun(Message { data, home: Home::Placed(loan), .. }) => (data[0], Some(*loan)),
+            Slot::Begun(message) => (message.data[0], None),
+            _ => unreachable!("a message stays until it is whole"),
+        }
+    }
+
+    /// Notes that the data of a bulk message has come.
+    pub fn complete(&mut self, serial: Serial, pool: &mut Pool) {
+        if let Slot::Begun(message) = &mut self.slots[serial.since(self.released)] {
+            message.missing = 0;
+        }
+        self.settle(pool);
+    }
+
+    /// Stops writing to the memory of `loan`.
+    pub fn recall(&mut self, loan: Loan, pool: &mut Pool) -> Result<()> {
+        self.posts.retain(|post| post.loan != loan);
+        let is_it =
+            |slot: &Slot| matches!(slot, Slot::Begun(Message { home: Home::Placed(l), .. }) if *l == loan);
+        let Some(index) = self.slots.iter().position(is_it) else { return Ok(()) };
+        match &mut self.slots[index] {
+            Slot::Begun(message) if message.missing > 0 => {
+                (message.data, message.home) = (Parts::new(), Home::Nowhere);
+                let buffer = pool.take(message.len)?;
+                message.data = Parts::from_slice(&[buffer.span().slice(0, message.len)]);
+                message.home = Home::Void(buffer);
+            }
+            _ => self.release(self.released.plus(index), pool),
+        }
+        Ok(())
+    }
+}

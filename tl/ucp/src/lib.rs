@@ -1,0 +1,93 @@
+//! `tl/ucp`: collectives over the site's own UCX, which is opened at run time.
+//!
+//! A message travels as `frame`s, which are active messages, from a pair's `outbox` to the peer's
+//! `inbox`. Over RDMA the data of a long one goes by rendezvous instead; see `bulk`. Either way a
+//! failed task gets its memory back without the peer's help, which UCX alone does not offer.
+
+mod bulk;
+mod defaults;
+mod fabric;
+mod frame;
+mod inbox;
+mod link;
+mod outbox;
+mod pair;
+mod parts;
+mod pool;
+#[allow(unsafe_code)]
+mod ucx;
+
+use tutti_component::{
+    Capabilities, Error, Manifest, Offer, Result, Score, Setting, SettingType, Settings, Setup, Status,
+    TeamShape, Transport, TransportLayer, bail,
+};
+use tutti_engine::Engine;
+
+use crate::fabric::Fabric;
+
+/// Above `tl/tcp`, and below `tl/shm`.
+const RDMA_SCORE: Score = 10;
+/// Below `tl/tcp`.
+const PLAIN_SCORE: Score = 5;
+
+/// The capability of an RDMA device that UCX uses.
+const HAS_RDMA: Capabilities = 1;
+/// Where the kernel lists the devices that a program can use through verbs.
+const RDMA_DEVICES: &str = "/sys/class/infiniband_verbs";
+
+const LIBRARY: Setting =
+    Setting::new("LIBRARY", SettingType::Text, "libucp.so.0", "The name or path of UCX's `libucp`.");
+
+const ZERO_COPY_FROM: Setting = Setting::new(
+    "ZERO_COPY_FROM",
+    SettingType::Bytes { min: 1, max: u64::MAX },
+    "auto",
+    "The length from which a message crosses a network by UCX's rendezvous. `auto` is 64K over RDMA, and never over TCP.",
+);
+
+struct Ucp;
+
+tutti_component::register!(Tl, Ucp);
+
+impl TransportLayer for Ucp {
+    fn manifest(&self) -> Manifest {
+        let own = Manifest::new("ucp", "RDMA and other networks, through UCX", RDMA_SCORE);
+        tutti_engine::manifest(Manifest { settings: vec![LIBRARY, ZERO_COPY_FROM], ..own })
+    }
+
+    fn offers(&self, shape: &TeamShape, capabilities: Capabilities, _: &Settings) -> Vec<Offer> {
+        tutti_engine::network_offers(
+            shape,
+            if capabilities & HAS_RDMA != 0 { RDMA_SCORE } else { PLAIN_SCORE },
+        )
+    }
+
+    fn open(&self, setup: &Setup<'_>) -> Result<Box<dyn Transport>> {
+        // UCX brings threads, memory hooks and megabytes, and without RDMA it would only lose to tl/tcp.
+        let needs_rdma = !setup.is_requested && setup.transports.contains(&"tcp");
+        if needs_rdma && !has_rdma_device() {
+            bail!(NotSupported, "there is no RDMA device, and no setting asks for it");
+        }
+        let context = ucx::Context::open(setup.settings.text(&LIBRARY)).map_err(|error| {
+            if setup.settings.is_given(&LIBRARY) { Error::new(Status::NoResource, error) } else { error }
+        })?;
+        let description = context.description()?;
+        let fabric = Fabric::of(&description);
+        if needs_rdma && !fabric.has_rdma() {
+            bail!(NotSupported, "UCX uses no RDMA device, and no setting asks for it");
+        }
+        tracing::info!(
+            "UCX {} with {}",
+            context.version,
+            fabric::resources(&description).collect::<Vec<_>>().join(", ")
+        );
+        let zero_copy_from = setup.settings.number(&ZERO_COPY_FROM).map(|bytes| bytes as usize);
+        let link = link::UcpLink::new(ucx::Worker::new(context)?, fabric, setup.endpoint, zero_copy_from)?;
+        Ok(Engine::open(link, setup))
+    }
+}
+
+fn has_rdma_device() -> bool {
+    let mut entries = std::fs::read_dir(RDMA_DEVICES).into_iter().flatten().flatten();
+    entries.any(|entry| entry.file_name().as_encoded_bytes().starts_with(b"uverbs"))
+}

@@ -1,0 +1,226 @@
+//! Messages over a UCP worker.
+
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use tutti_component::{Activity, Capabilities, Collective, Peer, PeerId, Result, Span, TeamShape, bail};
+use tutti_engine::{Arrival, Header, Key, Link, Loan, Pace, Received};
+
+use crate::fabric::{Fabric, Route};
+use crate::frame::{Frame, MAX_MESSAGE};
+use crate::pair::{Contact, Pair, Shared};
+use crate::ucx::Worker;
+use crate::{HAS_RDMA, defaults, parts};
+
+/// The longest that closing waits for UCX.
+const CLOSING_LIMIT: Duration = Duration::from_millis(200);
+
+pub struct UcpLink {
+    /// Indexed by peer.
+    pairs: Vec<Option<Box<Pair>>>,
+    by_identity: FxHashMap<u64, PeerId>,
+    /// The pairs that have something to do.
+    busy: Vec<PeerId>,
+    shared: Shared,
+    fabric: Fabric,
+    address: Vec<u8>,
+    zero_copy_from: Option<usize>,
+}
+
+#[inline]
+fn pair(pairs: &mut [Option<Box<Pair>>], peer: PeerId) -> &mut Pair {
+    pairs[peer as usize].as_mut().expect("the ranks of a team have met")
+}
+
+#[inline]
+fn list(busy: &mut Vec<PeerId>, peer: PeerId, pair: &mut Pair) {
+    if !std::mem::replace(&mut pair.is_listed, true) {
+        busy.push(peer);
+    }
+}
+
+impl UcpLink {
+    pub fn new(worker: Worker, fabric: Fabric, identity: u64, zero_copy_from: Option<usize>) -> Result<Self> {
+        let address = [vec![fabric.0], worker.address()?].concat();
+        let (pairs, by_identity, busy, pool) = Default::default();
+        let shared = Shared { worker, pool, identity, last_tag: 0 };
+        Ok(Self { pairs, by_identity, busy, shared, fabric, address, zero_copy_from })
+    }
+
+    /// Gives the peer its credit if a release has earned it.
+    #[inline]
+    fn after_release(&mut self, from: PeerId) {
+        let pair = pair(&mut self.pairs, from);
+        if pair.inbox.owes_credit() && pair.advance(&mut self.shared) {
+            list(&mut self.busy, from, pair);
+        }
+    }
+
+    fn wait_while(&mut self, mut is_waiting: impl FnMut(&mut Self) -> bool) -> bool {
+        let start = Instant::now();
+        while is_waiting(self) {
+            if start.elapsed() > CLOSING_LIMIT {
+                return false;
+            }
+            self.shared.worker.progress(&mut |_| {});
+        }
+        true
+    }
+}
+
+impl Link for UcpLink {
+    const BORROWS: bool = true;
+
+    fn address(&self) -> Vec<u8> {
+        self.address.clone()
+    }
+
+    fn connect(&mut self, group: &[Peer<'_>]) -> Result<()> {
+        for peer in group.iter().filter(|peer| peer.id != 0) {
+            let [theirs, address @ ..] = peer.address else { bail!(Failed, "a peer's address is garbled") };
+            let route = self.fabric.route(Fabric(*theirs), peer.is_local);
+            let zero_copy_from = self.zero_copy_from.filter(|_| route.handles_errors());
+            let contact = Contact {
+                address: address.to_vec(),
+                description: format!("process {} on {}", peer.pid, peer.host),
+                route,
+                zero_copy_from: zero_copy_from.unwrap_or(route.zero_copy_from()),
+            };
+            self.pairs.resize_with(self.pairs.len().max(peer.id as usize + 1), || None);
+            self.pairs[peer.id as usize].get_or_insert_with(|| Box::new(Pair::new(contact)));
+            self.by_identity.insert(peer.endpoint, peer.id);
+        }
+        Ok(())
+    }
+
+    fn finish_connect(&mut self, _: &[PeerId]) -> Result<Capabilities> {
+        Ok(if self.fabric.has_rdma() { HAS_RDMA } else { 0 })
+    }
+
+    #[inline]
+    fn max_message(&self) -> usize {
+        MAX_MESSAGE
+    }
+
+    #[inline]
+    fn pace(shape: &TeamShape, call: &Collective<'_>, _: bool) -> Pace {
+        defaults::pace(shape, call)
+    }
+
+    #[inline]
+    fn send(&mut self, to: &[PeerId], header: &Header, data: &[Span], loan: Loan) -> Result<usize> {
+        let len = parts::len(data);
+        for (sent, &peer) in to.iter().enumerate() {
+            let pair = pair(&mut self.pairs, peer);
+            let (is_taken, is_busy) = pair.send(header, data, len, loan, &mut self.shared);
+            if is_busy {
+                list(&mut self.busy, peer, pair);
+            }
+            if !is_taken {
+                // The engine blames the first peer for an error.
+                return if sent == 0 { pair.check().map(|()| 0) } else { Ok(sent) };
+            }
+        }
+        Ok(to.len())
+    }
+
+    #[inline]
+    fn find(&mut self, from: PeerId, key: &Key) -> Result<Option<Arrival>> {
+        let pair = pair(&mut self.pairs, from);
+        pair.inbox.find(key).map_or_else(|| pair.check().map(|()| None), |arrival| Ok(Some(arrival)))
+    }
+
+    #[inline]
+    fn receive(&mut self, from: PeerId, expected: &Header, dst: &[Span], loan: Loan) -> Result<Received> {
+        let pair = pair(&mut self.pairs, from);
+        let received = pair.inbox.receive(expected, dst, loan, &mut self.shared.pool);
+        match received {
+            Received::Nothing | Received::Placing => pair.check()?,
+            Received::Placed => self.after_release(from),
+            Received::Lent(_) => {}
+        }
+        Ok(received)
+    }
+
+    fn oldest(&mut self, from: PeerId) -> Result<Option<Arrival>> {
+        Ok(pair(&mut self.pairs, from).inbox.oldest())
+    }
+
+    #[inline]
+    fn release(&mut self, from: PeerId, handle: u64) {
+        pair(&mut self.pairs, from).inbox.release(bytemuck::cast(handle as u16), &mut self.shared.pool);
+        self.after_release(from);
+    }
+
+    fn senders(&mut self, peers: &mut Vec<PeerId>) {
+        let has_mail = |pair: &Option<Box<Pair>>| pair.as_ref().is_some_and(|pair| !pair.inbox.is_empty());
+        peers.extend((0..).zip(&self.pairs).filter(|(_, pair)| has_mail(pair)).map(|(peer, _)| peer));
+    }
+
+    fn needs_room(&mut self, from: PeerId) -> bool {
+        pair(&mut self.pairs, from).inbox.is_peer_starved
+    }
+
+    #[inline]
+    fn poll(&mut self) -> Activity {
+        let Self { pairs, by_identity, busy, shared, .. } = self;
+        let has_moved = shared.worker.progress(&mut |incoming| {
+            if incoming.bytes.len() < Frame::LEN {
+                return;
+            }
+            let mut frame = Frame::default();
+            incoming.bytes.slice(0, Frame::LEN).read(bytemuck::bytes_of_mut(&mut frame));
+            // Only members of the job know an identity.
+            let Some(&from) = by_identity.get(&frame.sender) else { return };
+            let pair = pair(pairs, from);
+            if pair.accept(&frame, incoming, &mut shared.pool) {
+                list(busy, from, pair);
+            }
+        });
+        busy.retain(|&peer| {
+            let pair = pair(pairs, peer);
+            pair.is_listed = pair.advance(shared);
+            pair.is_listed
+        });
+        if has_moved { Activity::Moved } else { Activity::Idle }
+    }
+
+    #[inline]
+    fn holds(&mut self, loan: Loan) -> Result<bool> {
+        for &peer in &self.busy {
+            if pair(&mut self.pairs, peer).holds(loan)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn recall(&mut self, loan: Loan) {
+        for (peer, pair) in (0..).zip(&mut self.pairs) {
+            // A pair with a transfer to cut is listed already, but one may now owe credit.
+            if let Some(pair) = pair {
+                pair.recall(loan, &mut self.shared);
+                if pair.inbox.owes_credit() {
+                    list(&mut self.busy, peer, pair);
+                }
+            }
+        }
+    }
+}
+
+impl Drop for UcpLink {
+    fn drop(&mut self) {
+        // An RDMA device may not have sent the last frames yet. A flush over TCP would need the peer.
+        if self.pairs.iter().flatten().all(|pair| pair.contact.route != Route::Tcp)
+            && self.busy.is_empty()
+            && let Ok(flush) = self.shared.worker.flush()
+        {
+            self.wait_while(|_| flush.is_done() == Ok(false));
+        }
+        self.pairs.iter_mut().flatten().filter(|pair| !pair.bulk.is_idle()).for_each(|pair| pair.bulk.cut());
+        if !self.wait_while(|link| link.pairs.iter_mut().flatten().any(|pair| !pair.bulk.is_quiet())) {
+            // UCX may still write to their buffers.
+            std::mem::forget(std::mem::take(&mut self.pairs));
+        }
+    }
+}

@@ -1,0 +1,265 @@
+//! Both directions between this context and one peer.
+
+use std::time::{Duration, Instant};
+
+use tutti_component::{Error, Result, Span};
+use tutti_engine::{Header, Loan};
+
+use crate::bulk::Bulk;
+use crate::fabric::Route;
+use crate::frame::{Frame, Serial, flag};
+use crate::inbox::Inbox;
+use crate::outbox::Outbox;
+use crate::pool::Pool;
+use crate::ucx::{FrameEndpoint, Incoming, Worker};
+
+/// How long a broken endpoint is kept quiet. A peer that has finished and left breaks it too, while
+/// its last frames may still be on their way over another connection.
+const GRACE: Duration = Duration::from_millis(500);
+
+/// What all pairs of a link work with.
+pub struct Shared {
+    pub worker: Worker,
+    pub pool: Pool,
+    /// The random identity of this context.
+    pub identity: u64,
+    pub last_tag: u32,
+}
+
+/// What is known of a peer from set-up.
+pub struct Contact {
+    pub address: Vec<u8>,
+    pub description: String,
+    pub route: Route,
+    pub zero_copy_from: usize,
+}
+
+/// Where the sender stands with a peer that has no room.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Hunger {
+    Fed,
+    Starved,
+    Asked,
+}
+
+pub struct Pair {
+    pub contact: Contact,
+    pub inbox: Inbox,
+    outbox: Outbox,
+    pub bulk: Bulk,
+    /// Made for the first frame.
+    endpoint: Option<FrameEndpoint>,
+    /// What the last frame confirmed, which counts once UCX has passed that frame on.
+    confirming: Serial,
+    hunger: Hunger,
+    broken: Option<(Instant, Error)>,
+    /// Whether the link has it in its list of pairs to advance.
+    pub is_listed: bool,
+}
+
+impl Pair {
+    pub fn new(contact: Contact) -> Self {
+        let (inbox, outbox, bulk, confirming) = Default::default();
+        let hunger = Hunger::Fed;
+        Self {
+            contact,
+            inbox,
+            outbox,
+            bulk,
+            endpoint: None,
+            confirming,
+            hunger,
+            broken: None,
+            is_listed: false,
+        }
+    }
+
+    /// Takes in a frame, and says whether the pair now has to be advanced.
+    #[inline]
+    pub fn accept(&mut self, frame: &Frame, incoming: Incoming<'_>, pool: &mut Pool) -> bool {
+        let is_garbled = frame.has(flag::BULK)
+            && (frame.len == 0 || incoming.bytes.len() > Frame::LEN || !frame.has(flag::MESSAGE));
+        let accepted = self.outbox.hear(frame).and_then(|()| match frame.has(flag::MESSAGE) {
+            _ if is_garbled => tutti_component::bail!(Failed, "it sent a garbled frame"),
+            true => self.inbox.accept(frame, incoming, pool),
+            false => Ok(()),
+        });
+        if let Err(error) = accepted {
+            self.broken.get_or_insert((Instant::now(), error));
+            return true;
+        }
+        self.inbox.is_peer_starved |= frame.has(flag::STARVED);
+        if frame.has(flag::CREDIT) {
+            self.hunger = Hunger::Fed;
+        }
+        self.bulk.hear(frame) || self.inbox.owes_credit() || self.inbox.owes_confirmation()
+    }
+
+    /// Takes a message if the peer has room. It says whether it did, and whether there is more to do.
+    #[inline]
+    pub fn send(
+        &mut self,
+        header: &Header,
+        data: &[Span],
+        len: usize,
+        loan: Loan,
+        shared: &mut Shared,
+    ) -> (bool, bool) {
+        if self.broken.is_some() {
+            return (false, false);
+        } else if !self.outbox.has_room() {
+            if self.hunger == Hunger::Fed {
+                self.hunger = Hunger::Starved;
+            }
+            return (false, self.advance(shared));
+        }
+        let Contact { route, zero_copy_from, .. } = self.contact;
+        let flags = match data {
+            [_] if len >= zero_copy_from => flag::BULK | flag::CONFIRM,
+            _ if self.outbox.unconfirmed() + len > route.carries_unattended() => flag::CONFIRM,
+            _ => 0,
+        };
+        let frame = self.outbox.number(header, len, flags);
+        let is_direct =
+            flags == 0 && len <= route.frame_data() && !self.outbox.has_frames() && self.is_free(shared);
+        if is_direct {
+            self.transmit(frame, data, len, shared);
+            if self.is_free(shared) {
+                return (true, false);
+            }
+        }
+        self.outbox.push(frame, data, loan, is_direct);
+        (true, self.advance(shared))
+    }
+
+    /// Whether a frame can be sent now.
+    #[inline]
+    fn is_free(&mut self, shared: &Shared) -> bool {
+        let outcome = match &mut self.endpoint {
+            _ if self.broken.is_some() => Ok(false),
+            Some(endpoint) => endpoint.is_free(),
+            None => self.connect(shared).map(|()| true),
+        };
+        if outcome == Ok(true) {
+            self.inbox.confirmed = self.confirming;
+        }
+        outcome.unwrap_or_else(|error| {
+            self.broken = Some((Instant::now(), error));
+            false
+        })
+    }
+
+    #[cold]
+    fn connect(&mut self, shared: &Shared) -> Result<()> {
+        let Contact { address, description, route, .. } = &self.contact;
+        tracing::debug!("connecting to {description} over {route}");
+        self.endpoint = Some(FrameEndpoint::new(&shared.worker, address, route.handles_errors())?);
+        Ok(())
+    }
+
+    /// Sends a frame, which also tells the peer all that it should know.
+    #[inline]
+    fn transmit(&mut self, mut frame: Frame, data: &[Span], len: usize, shared: &Shared) {
+        (frame.sender, frame.generation) = (shared.identity, self.bulk.generation);
+        (frame.received, frame.released) = (self.inbox.received, self.inbox.released);
+        (self.confirming, self.bulk.owes_news) = (frame.received, false);
+        if self.inbox.owes_credit() {
+            (frame.flags, self.inbox.is_peer_starved) = (frame.flags | flag::CREDIT, false);
+        }
+        if self.hunger == Hunger::Starved && !self.outbox.has_frames() {
+            (frame.flags, self.hunger) = (frame.flags | flag::STARVED, Hunger::Asked);
+        }
+        let endpoint = self.endpoint.as_mut().expect("it is free");
+        if let Err(error) = endpoint.send(bytemuck::bytes_of(&frame), data, self.contact.route.stages(len)) {
+            self.broken = Some((Instant::now(), error));
+        }
+    }
+
+    /// Does all that can be done without waiting, and says whether anything is left.
+    pub fn advance(&mut self, shared: &mut Shared) -> bool {
+        // This also makes the endpoint for frames before any bulk endpoint, as the peer does.
+        let mut is_free = self.is_free(shared);
+        if self.broken.is_none()
+            && !self.bulk.is_idle()
+            && let Err(error) =
+                self.bulk.advance(&mut self.inbox, &self.outbox, &self.contact.address, shared)
+        {
+            (self.broken, is_free) = (Some((Instant::now(), error)), false);
+        }
+        while is_free {
+            if !self.bulk.invitations.is_empty() {
+                let invitation = self.bulk.invitations.remove(0);
+                self.transmit(invitation, &[], 0, shared);
+            } else if let Some((frame, data)) = self.outbox.next_frame(self.contact.route.frame_data()) {
+                self.transmit(frame, &data, crate::parts::len(&data), shared);
+            } else if self.has_news() {
+                self.transmit(Frame::default(), &[], 0, shared);
+            } else {
+                break;
+            }
+            is_free = self.is_free(shared);
+        }
+        if self.broken.is_some() {
+            return self.wind_down();
+        }
+        self.outbox.settle(is_free);
+        !(is_free && self.outbox.is_empty() && self.bulk.is_idle())
+    }
+
+    /// Nothing is sent unless the peer waits for it: writing to one that has left could make UCX
+    /// drop the connection with its last frames unread.
+    fn has_news(&mut self) -> bool {
+        self.hunger == Hunger::Starved
+            || self.bulk.owes_news
+            || self.inbox.owes_credit()
+            || self.inbox.owes_confirmation()
+    }
+
+    #[cold]
+    fn wind_down(&mut self) -> bool {
+        self.endpoint = None;
+        self.bulk.cut();
+        // Nobody is left to wait for confirmation.
+        self.inbox.confirmed = self.inbox.released.plus(crate::frame::ROOM);
+        let is_quiet = self.bulk.is_quiet();
+        if is_quiet {
+            self.outbox.settle(false);
+        }
+        !is_quiet || self.outbox.has_loans()
+    }
+
+    /// Fails if the peer is lost. Whatever it sent before that is still handed over.
+    #[inline]
+    pub fn check(&mut self) -> Result<()> {
+        if self.broken.is_none()
+            && let Some(Err(error)) = self.endpoint.as_ref().map(FrameEndpoint::check)
+        {
+            self.broken = Some((Instant::now(), error));
+        }
+        match &self.broken {
+            Some((since, error)) if since.elapsed() > GRACE => {
+                Err(error.clone().during(&self.contact.description))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    pub fn holds(&mut self, loan: Loan) -> Result<bool> {
+        let is_sending = self.outbox.holds(loan);
+        if is_sending {
+            self.check()?;
+        }
+        Ok(is_sending || self.bulk.lingers_on(loan))
+    }
+
+    pub fn recall(&mut self, loan: Loan, shared: &mut Shared) {
+        self.endpoint.iter_mut().filter(|_| self.outbox.holds(loan)).for_each(FrameEndpoint::detach);
+        self.bulk.recall(loan);
+        let sending = if self.broken.is_none() { self.outbox.recall(loan) } else { Ok(()) };
+        if let Err(error) = sending.and(self.inbox.recall(loan, &mut shared.pool)) {
+            self.broken.get_or_insert((Instant::now(), error));
+        }
+        self.outbox.forget(loan);
+    }
+}
