@@ -1,0 +1,78 @@
+//! A set of contexts that tests run on.
+
+use std::sync::atomic::AtomicUsize;
+use std::thread;
+
+use parking_lot::Mutex;
+use tutti::raw::{Context, Library, Oob, Threading};
+use tutti::settings::Config;
+
+use crate::oob::Board;
+use crate::rank::Rank;
+use crate::subject::Setup;
+use crate::watch::Watch;
+
+/// Idle jobs, oldest first, for the next test that has the same set-up.
+static KEPT: Mutex<Vec<Job>> = Mutex::new(Vec::new());
+const MOST_KEPT: usize = 4;
+
+pub struct Job {
+    setup: Setup,
+    contexts: Vec<Context>,
+}
+
+impl Job {
+    pub fn start(setup: Setup, ranks: usize) -> Self {
+        Self::start_apart(setup, &[ranks])
+    }
+
+    /// Starts groups of ranks that have not met each other. A group of one has no channel at all.
+    pub fn start_apart(setup: Setup, groups: &[usize]) -> Self {
+        let config = Config::from_vars(None, setup.variables.clone());
+        let seats = |&size: &usize| {
+            let board = Board::new(size);
+            (0..size).map(move |rank| (size > 1).then(|| (board.clone(), rank)))
+        };
+        let seats: Vec<_> = groups.iter().flat_map(seats).collect();
+        let contexts = Watch::default().spawn("rank", seats.len(), |index| {
+            let components = setup.components.iter().copied();
+            let library = Library::with_components(config.clone(), Threading::MULTIPLE, components).unwrap();
+            let mut oob = seats[index].as_ref().map(|(board, rank)| board.end(*rank));
+            Context::create(&library, config.clone(), oob.as_mut().map(|oob| oob as &mut dyn Oob)).unwrap()
+        });
+        Self { setup, contexts }
+    }
+
+    /// Runs `body` on every rank, each on a thread of its own.
+    pub fn run(&self, body: impl Fn(&Rank<'_>) + Sync) {
+        let (watch, arrivals, size) = (&Watch::default(), &AtomicUsize::new(0), self.contexts.len());
+        watch.spawn("rank", size, |index| {
+            body(&Rank { index, size, context: self.contexts[index], setup: &self.setup, watch, arrivals });
+        });
+    }
+
+    /// Like `run` on a new job, but reuses one that an earlier test left in good order.
+    pub fn reuse(setup: Setup, ranks: usize, body: impl Fn(&Rank<'_>) + Sync) {
+        let kept = KEPT.lock().extract_if(.., |job| job.setup == setup && job.contexts.len() == ranks).next();
+        let job = kept.unwrap_or_else(|| Self::start(setup, ranks));
+        job.run(body);
+        let mut kept = KEPT.lock();
+        kept.push(job);
+        let oldest = (kept.len() > MOST_KEPT).then(|| kept.remove(0));
+        drop(kept);
+        drop(oldest);
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        // After a failure a context may be in any state, and the first report matters most.
+        if !thread::panicking() {
+            Watch::default().spawn("rank", self.contexts.len(), |index| self.contexts[index].destroy());
+        }
+    }
+}
+
+pub fn end_kept() {
+    KEPT.lock().clear();
+}

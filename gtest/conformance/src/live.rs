@@ -1,0 +1,252 @@
+//! One rank's request for an exercise, with its buffers and the guard bytes around them.
+
+use std::ops::Range;
+use std::{fmt, mem, thread};
+
+use fastrand::Rng;
+use tutti::raw::{Buffer, Options, Request, Team};
+use tutti_component::CollType::*;
+use tutti_component::{Datatype, MemoryType, Result};
+
+use crate::call::{Array, Call, Side};
+use crate::case::{Base, Case};
+use crate::device;
+use crate::exercise::Exercise;
+use crate::rank::Rank;
+
+const GUARD: u8 = 0xe7;
+const MARGIN: usize = 128;
+
+/// An allocation that holds blocks, and guard bytes everywhere else.
+struct Region {
+    bytes: Vec<u8>,
+    /// Where displacement 0 is, unless the base is at the end or NULL.
+    start: usize,
+    blocks: Vec<Range<usize>>,
+    is_on_device: bool,
+}
+
+impl Region {
+    fn new(case: &Case, lens: &[usize], has_displacements: bool, is_on_device: bool, rng: &mut Rng) -> Self {
+        let is_scattered = has_displacements && case.is_scattered;
+        let mut order: Vec<_> = (0..lens.len()).collect();
+        if is_scattered {
+            rng.shuffle(&mut order);
+        }
+        let (mut blocks, mut end) = (vec![0..0; lens.len()], 0);
+        for block in order {
+            end += if is_scattered { rng.usize(..4) * case.element.size() } else { 0 };
+            blocks[block] = end..end + lens[block];
+            end += lens[block];
+        }
+        let bytes = vec![GUARD; end + 3 * MARGIN];
+        let start =
+            MARGIN + bytes.as_ptr().align_offset(64) + if case.is_unaligned { rng.usize(1..64) } else { 0 };
+        blocks.iter_mut().for_each(|block| *block = block.start + start..block.end + start);
+        Self { bytes, start, blocks, is_on_device }
+    }
+
+    /// Describes it in one of the ways that clients do.
+    fn side(&mut self, case: &Case, arrays: Option<&[usize]>, rng: &mut Rng) -> Side {
+        let origin =
+            self.bytes.as_mut_ptr().expose_provenance() + if self.is_on_device { device::SHIFT } else { 0 };
+        let base = if arrays.is_some() && !case.kind.reduces() { case.base } else { Base::Start };
+        // Only the bytes of two sides need agree, unless they are reduced.
+        let in_bytes = base == Base::Null || !case.kind.reduces() && rng.u8(..4) == 0;
+        let datatype = if in_bytes { Datatype::BYTES } else { case.element.datatype() };
+        let len: usize = self.blocks.iter().map(Range::len).sum();
+        let address = match base {
+            Base::Start if len > 0 => origin + self.start,
+            Base::End => origin + self.blocks.iter().map(|block| block.end).max().unwrap_or(0),
+            _ => 0,
+        };
+        let elements = |bytes: i64| bytes / datatype.size() as i64;
+        let arrays = arrays.map(|lens| {
+            let counts = lens.iter().map(|&len| elements(len as i64));
+            let displacements =
+                self.blocks.iter().map(|b| elements((origin + b.start) as i64 - address as i64));
+            [Array::new(counts.collect(), rng.bool()), Array::new(displacements.collect(), rng.bool())]
+        });
+        let memory = if self.is_on_device { MemoryType::Cuda } else { MemoryType::Host };
+        let count = (len / datatype.size()) as u64;
+        Side { buffer: Buffer { address, count, datatype, memory: rng.bool().then_some(memory) }, arrays }
+    }
+
+    fn first_trespass(&self) -> Option<isize> {
+        const CLEAN: [u8; 256] = [GUARD; 256];
+        let chunk = self.bytes.chunks(CLEAN.len()).position(|chunk| chunk != &CLEAN[..chunk.len()])?;
+        let at = (chunk * CLEAN.len()..).find(|&at| self.bytes[at] != GUARD)?;
+        Some(at as isize - self.start as isize)
+    }
+}
+
+/// A region's index, and a block's range in it.
+type Place = (usize, Range<usize>);
+
+/// The memory of one rank's call.
+pub struct Buffers {
+    regions: Vec<Region>,
+    inputs: Vec<Place>,
+    outputs: Vec<Place>,
+}
+
+impl Buffers {
+    /// Lays out the buffers of `rank`, and describes them as UCC's clients do.
+    pub fn new(case: &Case, rank: usize) -> (Self, Call) {
+        let rng = &mut Rng::with_seed(case.seed.rotate_left(17) ^ rank as u64);
+        let (kind, lens) = (case.kind, [case.input_lens(rank), case.output_lens(rank)]);
+        let in_place = case.in_place.has(rank);
+        let shares = kind == Bcast || in_place && lens.iter().all(|lens| !lens.is_empty());
+        // The side that holds the other, if one does.
+        let outer = usize::from(!matches!(kind, Scatter | Scatterv | ReduceScatter | ReduceScatterv));
+        let is_displaced =
+            [matches!(kind, Alltoallv | Scatterv), matches!(kind, Allgatherv | Alltoallv | Gatherv)];
+
+        let (mut regions, mut places, mut sides) = (Vec::new(), [Vec::new(), Vec::new()], [None, None]);
+        for side in (0..2).filter(|&side| !lens[side].is_empty() && (!shares || side == outer)) {
+            let mut region =
+                Region::new(case, &lens[side], is_displaced[side], case.on_device[side].has(rank), rng);
+            let slot = match kind {
+                Bcast => 0,
+                ReduceScatter | ReduceScatterv if shares => 1,
+                _ => side,
+            };
+            let arrays = match kind {
+                ReduceScatterv => (slot == 1).then_some(&lens[0][..]),
+                _ => is_displaced[side].then_some(&lens[side][..]),
+            };
+            sides[slot] = Some(region.side(case, arrays, rng));
+            places[side] = region.blocks.iter().map(|block| (regions.len(), block.clone())).collect();
+            regions.push(region);
+        }
+        if shares {
+            places[1 - outer] = match lens[1 - outer].len() {
+                0 => Vec::new(),
+                blocks if blocks == lens[outer].len() => places[outer].clone(),
+                _ => vec![places[outer][rank].clone()],
+            };
+        }
+        let has_bytes = (0..case.ranks).any(|rank| case.block_len(rank, rank) > 0);
+        let moves_data = has_bytes || kind.is_signal() || kind.has_private_counts();
+        let [inputs, outputs] = places;
+        let call = Call { kind, in_place, root: case.root as u64, op: case.op, sides, moves_data };
+        (Self { regions, inputs, outputs }, call)
+    }
+
+    fn block(&mut self, (region, range): &Place) -> &mut [u8] {
+        &mut self.regions[*region].bytes[range.clone()]
+    }
+}
+
+pub struct Live<'a> {
+    pub request: &'static Request,
+    rank: &'a Rank<'a>,
+    exercise: &'a Exercise,
+    /// This rank's place among those that run the exercise.
+    seat: usize,
+    buffers: Buffers,
+    /// The rounds that have been checked.
+    round: usize,
+}
+
+impl<'a> Live<'a> {
+    pub fn new(rank: &'a Rank<'a>, team: Team, exercise: &'a Exercise, mut options: Options) -> Self {
+        let (case, mut seat) = (&exercise.case, team.rank() as usize);
+        let mut root = case.root as u64;
+        if let Some(set) = options.active_set {
+            seat = ((seat as i64 - set.start as i64) / set.stride) as usize;
+            root = set.start.wrapping_add_signed(root as i64 * set.stride);
+        }
+        options.persistent |= case.rounds > 1;
+        // The arrays of the call are freed at once, as some clients do.
+        let (buffers, call) = Buffers::new(case, seat);
+        let request = rank.try_init(team, &Call { root, ..call }, &options);
+        let request = request.unwrap_or_else(|error| panic!("init refused {case:?}: {error}"));
+        assert_eq!(request.status(), Request::INITIALIZED);
+        Self { request, rank, exercise, seat, buffers, round: 0 }
+    }
+
+    pub fn has_rounds_left(&self) -> bool {
+        self.round < self.exercise.case.rounds
+    }
+
+    /// Writes this round's input and starts the request.
+    pub fn post(&mut self) {
+        for ((region, range), data) in
+            self.buffers.inputs.iter().zip(&self.exercise.data(self.round).inputs[self.seat])
+        {
+            self.buffers.regions[*region].bytes[range.clone()].copy_from_slice(data);
+        }
+        self.exercise.note_post(self.seat);
+        self.request.post().unwrap_or_else(|error| panic!("post refused {self}: {error}"));
+        assert_ne!(self.request.status(), Request::INITIALIZED);
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.request.status() != Request::RUNNING
+    }
+
+    /// Makes progress until the request has ended, and tells how.
+    pub fn wait(&self) -> Result<()> {
+        self.rank.progress_until(self, || self.has_ended());
+        self.request.wait()
+    }
+
+    /// Waits for the round to succeed, and checks every byte of the buffers.
+    pub fn finish(&mut self) {
+        let outcome = self.wait().map_err(|error| error.to_string()).and_then(|()| self.check_result());
+        outcome.unwrap_or_else(|problem| panic!("{problem}, in {self}"));
+        self.check_bounds();
+        self.round += 1;
+    }
+
+    fn check_result(&mut self) -> Result<(), String> {
+        self.exercise.check_synchronised(self.seat)?;
+        for (block, (region, range)) in self.buffers.outputs.iter().enumerate() {
+            let got = &self.buffers.regions[*region].bytes[range.clone()];
+            self.exercise.check_output(self.round, self.seat, block, got)?;
+        }
+        Ok(())
+    }
+
+    /// Checks that only the output was written, and leaves nothing but guard bytes.
+    pub fn check_bounds(&mut self) {
+        let (inputs, outputs) = (self.buffers.inputs.clone(), self.buffers.outputs.clone());
+        for (place, data) in inputs.iter().zip(&self.exercise.data(self.round).inputs[self.seat]) {
+            assert!(
+                outputs.contains(place) || self.buffers.block(place) == data,
+                "the input changed, in {self}"
+            );
+        }
+        inputs.iter().chain(&outputs).for_each(|place| self.buffers.block(place).fill(GUARD));
+        self.check_untouched();
+    }
+
+    /// Checks that nothing has been written since the last check.
+    pub fn check_untouched(&self) {
+        for (index, region) in self.buffers.regions.iter().enumerate() {
+            if let Some(offset) = region.first_trespass() {
+                panic!("the guard byte at offset {offset} of buffer {index} was overwritten, in {self}");
+            }
+        }
+    }
+}
+
+impl fmt::Display for Live<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "round {} on team rank {} of {:?}", self.round, self.seat, self.exercise.case)
+    }
+}
+
+impl Drop for Live<'_> {
+    fn drop(&mut self) {
+        let is_failing = thread::panicking();
+        if is_failing || !self.has_ended() {
+            // The library may still use them.
+            mem::forget(mem::take(&mut self.buffers.regions));
+        }
+        if !is_failing {
+            self.request.finalize().unwrap();
+        }
+    }
+}

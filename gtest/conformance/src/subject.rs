@@ -1,0 +1,114 @@
+//! A transport layer under test, and the set-up of a job on it.
+
+use std::collections::BTreeMap;
+
+use tutti::registry::{self, Entry};
+use tutti_component::{AlgorithmInfo, Kind, Manifest};
+
+/// A transport layer that takes the suite.
+pub struct Subject {
+    name: &'static str,
+    pub(crate) label: &'static str,
+    variables: BTreeMap<String, String>,
+    components: Vec<&'static Entry>,
+    pub(crate) rounds_once_up_to: usize,
+}
+
+impl Subject {
+    /// The registered TL of this name.
+    pub fn new(name: &'static str) -> Self {
+        let components = registry::components().iter().collect();
+        Self { name, label: name, variables: BTreeMap::new(), components, rounds_once_up_to: 256 }
+    }
+
+    /// Sets a variable, such as `UCC_TL_TCP_IFACE`, in every job.
+    pub fn set(mut self, variable: &str, value: &str) -> Self {
+        self.variables.insert(variable.into(), value.into());
+        self
+    }
+
+    /// Starts the names of its tests with `label`, so that one TL can take the suite twice.
+    pub fn label(self, label: &'static str) -> Self {
+        Self { label, ..self }
+    }
+
+    /// Takes the TL, `tl/self`, `cl/basic`, `mc/cpu` and `ec/cpu` from this list.
+    pub fn components(self, entries: impl IntoIterator<Item = &'static Entry>) -> Self {
+        Self { components: entries.into_iter().collect(), ..self }
+    }
+
+    /// The largest vector, in bytes, whose 16-bit floats its defaults round once. The default is 256.
+    pub fn rounds_once_up_to(self, bytes: usize) -> Self {
+        Self { rounds_once_up_to: bytes, ..self }
+    }
+
+    pub(crate) fn manifest(&self) -> &'static Manifest {
+        let is_it = |entry: &&&Entry| entry.kind() == Kind::Tl && entry.manifest.name == self.name;
+        let entry = self.components.iter().find(is_it);
+        &entry.unwrap_or_else(|| panic!("tl/{} is not among the components", self.name)).manifest
+    }
+
+    /// A set-up with its defaults, in which no other TL can stand in for it.
+    pub(crate) fn setup(&self) -> Setup {
+        let is_wanted = |entry: &&Entry| match entry.kind() {
+            Kind::Cl => entry.manifest.name == "basic",
+            Kind::Tl => [self.name, "self"].contains(&entry.manifest.name),
+            Kind::Mc | Kind::Ec => entry.manifest.name == "cpu",
+        };
+        // Crowding changes the defaults, and so must not depend on the machine.
+        let mut variables: BTreeMap<_, _> =
+            [("UCC_CROWDED", "y"), ("UCC_COLL_TRACE", "diag")].map(|(n, v)| (n.into(), v.into())).into();
+        variables.extend(self.variables.clone());
+        let components = self.components.iter().copied().filter(is_wanted).collect();
+        Setup { manifest: self.manifest(), variables, components, forced: Vec::new() }
+    }
+}
+
+/// What the ranks of a job start from.
+#[derive(Clone)]
+pub struct Setup {
+    /// That of the TL under test.
+    pub manifest: &'static Manifest,
+    pub variables: BTreeMap<String, String>,
+    pub components: Vec<&'static Entry>,
+    pub forced: Vec<AlgorithmInfo>,
+}
+
+impl Setup {
+    pub fn set(mut self, variable: &str, value: impl ToString) -> Self {
+        self.variables.insert(variable.into(), value.to_string());
+        self
+    }
+
+    /// Sets a setting of the TL under test.
+    pub fn set_own(self, setting: &str, value: impl ToString) -> Self {
+        let variable = format!("UCC_TL_{}_{setting}", self.manifest.name.to_uppercase());
+        self.set(&variable, value)
+    }
+
+    /// Cuts calls into segments of this size, if the TL cuts them at all.
+    pub fn segment(self, bytes: usize) -> Self {
+        let has_segments = self.manifest.settings.iter().any(|setting| setting.name == "SEGMENT_SIZE");
+        if has_segments { self.set_own("SEGMENT_SIZE", bytes) } else { self }
+    }
+
+    /// Forces at most one algorithm for each collective.
+    pub fn force(self, forced: Vec<AlgorithmInfo>) -> Self {
+        let rules: Vec<_> =
+            forced.iter().map(|info| format!("{}:@{}:inf", info.collective, info.name)).collect();
+        Self { forced, ..self }.set_own("TUNE", rules.join("#"))
+    }
+
+    pub fn with(mut self, entries: impl IntoIterator<Item = &'static Entry>) -> Self {
+        self.components.extend(entries);
+        self
+    }
+}
+
+impl PartialEq for Setup {
+    fn eq(&self, other: &Self) -> bool {
+        let addresses =
+            |setup: &Self| setup.components.iter().map(|&e| e as *const Entry).collect::<Vec<_>>();
+        self.variables == other.variables && addresses(self) == addresses(other)
+    }
+}

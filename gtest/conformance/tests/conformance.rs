@@ -1,0 +1,11 @@
+//! The transport layers that take the conformance suite.
+
+use tutti_builtin as _;
+use tutti_conformance::Subject;
+
+fn main() -> std::process::ExitCode {
+    tutti_conformance::run([
+        // One line for each transport layer.
+        Subject::new("shm").rounds_once_up_to(usize::MAX),
+    ])
+}
