@@ -13,9 +13,9 @@ use crate::socket::{self, Socket};
 use crate::wire::{Claim, Hello, Secret};
 
 /// The callers that may wait at once. One more pushes out the oldest, which redials if it is a peer.
-const LOBBY_SEATS: usize = 64;
+pub const LOBBY_SEATS: usize = 64;
 /// How long a caller may take over its hello.
-const HELLO_TIME: Duration = Duration::from_secs(5);
+pub const HELLO_TIME: Duration = Duration::from_secs(5);
 
 pub struct Caller {
     socket: Socket,
@@ -70,9 +70,9 @@ impl Door {
         let mut members = Vec::new();
         for (caller, &has_spoken) in std::mem::take(&mut self.lobby).into_iter().zip(has_spoken) {
             if has_spoken {
-                self.hear(caller, &mut members);
-            } else if now - caller.since < HELLO_TIME {
-                self.lobby.push_back(caller);
+                self.hear(caller, now, &mut members);
+            } else {
+                self.seat(caller, now);
             }
         }
         for listener in (0..has_knock.len()).filter(|&listener| has_knock[listener]) {
@@ -83,6 +83,7 @@ impl Door {
                         let hello = Hello::zeroed();
                         self.hear(
                             Caller { socket, dialed: *dialed, hello, hello_len: 0, since: now },
+                            now,
                             &mut members,
                         );
                     }
@@ -95,20 +96,26 @@ impl Door {
         members
     }
 
-    fn hear(&mut self, mut caller: Caller, members: &mut Vec<Caller>) {
+    fn hear(&mut self, mut caller: Caller, now: Instant, members: &mut Vec<Caller>) {
         let Ok(len) = caller.socket.read(&mut bytes_of_mut(&mut caller.hello)[caller.hello_len..]) else {
             return;
         };
         caller.hello_len += len;
         if caller.hello_len < size_of::<Hello>() {
-            if self.lobby.len() == LOBBY_SEATS {
-                self.lobby.pop_front();
-            }
-            self.lobby.push_back(caller);
+            self.seat(caller, now);
         } else if caller.hello.is_from_member(&self.secret, caller.dialed) {
             members.push(caller);
         } else {
             tracing::debug!("dropped a connection to {} that lacks the job's secret", caller.dialed);
+        }
+    }
+
+    fn seat(&mut self, caller: Caller, now: Instant) {
+        if now - caller.since < HELLO_TIME {
+            if self.lobby.len() == LOBBY_SEATS {
+                self.lobby.pop_front();
+            }
+            self.lobby.push_back(caller);
         }
     }
 

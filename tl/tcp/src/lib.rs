@@ -15,6 +15,8 @@ mod network;
 mod outbox;
 #[allow(unsafe_code)]
 mod socket;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use tutti_component::{
