@@ -58,6 +58,8 @@ impl Subject {
         // Crowding changes the defaults, and so must not depend on the machine.
         let mut variables: BTreeMap<_, _> =
             [("UCC_CROWDED", "y"), ("UCC_COLL_TRACE", "diag")].map(|(n, v)| (n.into(), v.into())).into();
+        // A TL that is costly to open may stay closed unless it is named.
+        variables.insert("UCC_TLS".into(), format!("self,{}", self.name));
         variables.extend(self.variables.clone());
         let components = self.components.iter().copied().filter(is_wanted).collect();
         Setup { manifest: self.manifest(), variables, components, forced: Vec::new() }
@@ -100,7 +102,12 @@ impl Setup {
     }
 
     pub fn with(mut self, entries: impl IntoIterator<Item = &'static Entry>) -> Self {
-        self.components.extend(entries);
+        for entry in entries {
+            if entry.kind() == Kind::Tl {
+                *self.variables.entry("UCC_TLS".into()).or_default() += &format!(",{}", entry.manifest.name);
+            }
+            self.components.push(entry);
+        }
         self
     }
 }

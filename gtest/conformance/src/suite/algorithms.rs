@@ -5,6 +5,7 @@ use libtest_mimic::Trial;
 use strum::VariantArray;
 use tutti_component::{AlgorithmInfo, CollType, ReduceOp, Scalar};
 
+use super::any_case;
 use crate::case::{Case, Who};
 use crate::device;
 use crate::exercise::Exercise;
@@ -110,10 +111,6 @@ fn sweep(kind: CollType, ranks: usize, sizes: &[usize], for_roots: usize, rng: &
         }));
     }
     cases.into_iter().map(Exercise::from).collect()
-}
-
-pub fn any_case(kind: CollType, ranks: usize, bytes: usize, rng: &mut Rng) -> Case {
-    Case { in_place: Who::mixes(rng)[rng.usize(..3)], ..Case::new(kind, ranks, bytes, rng) }
 }
 
 /// Floats whose sum depends on the order, run twice with the ranks arriving differently.

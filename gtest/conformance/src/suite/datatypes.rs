@@ -1,0 +1,101 @@
+//! What reductions compute.
+
+use fastrand::Rng;
+use strum::VariantArray;
+use tutti_component::CollType::{self, *};
+use tutti_component::{ReduceOp, Scalar};
+
+use super::algorithms::{Lesson, on_every_team};
+use super::{any_case, kinds};
+use crate::case::Case;
+use crate::exercise::Exercise;
+use crate::job::Job;
+use crate::reference::{Element, Values};
+use crate::subject::Subject;
+
+const REDUCTIONS: [CollType; 4] = [Allreduce, Reduce, ReduceScatter, ReduceScatterv];
+
+fn together(cases: Vec<Case>) -> Lesson {
+    Lesson { together: cases.into_iter().map(Exercise::from).collect(), ..Lesson::default() }
+}
+
+pub fn every_type_and_operation(subject: &Subject, rng: &mut Rng) {
+    on_every_team(subject.setup(), rng, |ranks, rng| {
+        let mut cases = Vec::new();
+        for &scalar in Scalar::VARIANTS {
+            for &op in ReduceOp::VARIANTS.iter().filter(|&&op| scalar.supports(op)) {
+                cases.extend(REDUCTIONS.map(|kind| any_case(kind, ranks, 0, rng).of(19, scalar, op)));
+                if ranks == 3 {
+                    let count = (40 << 10) / scalar.size() + 1;
+                    cases.push(any_case(Allreduce, ranks, 0, rng).of(count, scalar, op));
+                }
+            }
+        }
+        together(cases)
+    });
+}
+
+/// Dividing each input, or each partial sum, would truncate integers and round floats again.
+pub fn avg_divides_once(subject: &Subject, rng: &mut Rng) {
+    on_every_team(subject.setup(), rng, |ranks, rng| {
+        let mut cases = Vec::new();
+        for scalar in [Scalar::Int8, Scalar::Uint32, Scalar::Float32, Scalar::Float64Complex] {
+            for kind in REDUCTIONS {
+                let large = if matches!(kind, Allreduce | Reduce) { 20_000 } else { 2_000 };
+                cases.extend([5, large].map(|n| any_case(kind, ranks, 0, rng).of(n, scalar, ReduceOp::Avg)));
+            }
+        }
+        together(cases)
+    });
+}
+
+pub fn sixteen_bit_floats_round_once(subject: &Subject, rng: &mut Rng) {
+    // Crowding changes the defaults.
+    for crowded in ["y", "n"] {
+        on_every_team(subject.setup().set("UCC_CROWDED", crowded), rng, |ranks, rng| {
+            let mut cases = Vec::new();
+            let sizes = [22, 88, 256, 3_000, 40_000, 600_000].into_iter();
+            for bytes in sizes.filter(|&bytes| bytes <= subject.rounds_once_up_to) {
+                for kind in REDUCTIONS {
+                    let count = bytes / 2 / if matches!(kind, Allreduce | Reduce) { 1 } else { ranks };
+                    let mut types = [Scalar::Float16, Scalar::Bfloat16];
+                    rng.shuffle(&mut types);
+                    let pairs = types.into_iter().zip([ReduceOp::Sum, ReduceOp::Avg]);
+                    for (scalar, op) in pairs.take(if bytes > 40_000 { 1 } else { 2 }) {
+                        let case = any_case(kind, ranks, 0, rng).of(count, scalar, op);
+                        cases.push(Case { values: Values::ExactInF32, ..case });
+                    }
+                }
+            }
+            together(cases)
+        });
+    }
+}
+
+/// The callback alone decides what a reduction does, whatever the operation says.
+fn generic(kind: CollType, ranks: usize, count: usize, size: usize, rng: &mut Rng) -> Case {
+    any_case(kind, ranks, 0, rng).of(count, Element::Generic(size), *rng.choice(ReduceOp::VARIANTS).unwrap())
+}
+
+pub fn generic_types(subject: &Subject, rng: &mut Rng) {
+    on_every_team(subject.setup(), rng, |ranks, rng| {
+        let shapes = [(1, 1), (7, 3), (3, 24), (if ranks <= 3 { 300 } else { 3 }, 1001)];
+        let cases =
+            kinds().flat_map(|kind| shapes.map(|(count, size)| generic(kind, ranks, count, size, rng)));
+        together(cases.collect())
+    });
+}
+
+pub fn elements_larger_than_a_segment(subject: &Subject, rng: &mut Rng) {
+    let mut exercises: Vec<Exercise> = Vec::new();
+    for kind in REDUCTIONS.into_iter().chain([Bcast, Alltoall]) {
+        for (count, size) in [(1, 100_000), (11, 100_000), (2, 1_000_000)] {
+            exercises.push(generic(kind, 3, count, size, rng).into());
+        }
+    }
+    Job::start(subject.setup(), 3).run(|rank| {
+        let team = rank.world();
+        exercises.iter().for_each(|exercise| rank.run(team, exercise));
+        rank.run_together(team, &exercises[..6]);
+    });
+}
