@@ -1,0 +1,151 @@
+/* What the library costs besides time: allocations, system calls and resident memory. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/ptrace.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+
+#include "harness.h"
+
+/* The program's own allocation functions take the place of glibc's in the library too. */
+static _Thread_local volatile long allocations;
+void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t);
+void *__libc_memalign(size_t, size_t);
+void *malloc(size_t size) { return allocations++, __libc_malloc(size); }
+void *calloc(size_t count, size_t size) { return allocations++, __libc_calloc(count, size); }
+void *realloc(void *old, size_t size) { return allocations++, __libc_realloc(old, size); }
+int posix_memalign(void **out, size_t alignment, size_t size) {
+    return allocations++, (*out = __libc_memalign(alignment, size)) ? 0 : ENOMEM;
+}
+
+static volatile struct {
+    long yields, others;
+} *calls;
+
+/* Returns in a child, whose system calls the original process counts until it ends. */
+static void count_system_calls(void) {
+    calls = mmap(NULL, sizeof *calls, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    pid_t child = fork();
+    if (child == 0) {
+        CHECK(prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && ptrace(PTRACE_TRACEME, 0, 0, 0) == 0 && raise(SIGSTOP) == 0);
+        return;
+    }
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && ptrace(PTRACE_SETOPTIONS, child, 0, PTRACE_O_TRACESYSGOOD) == 0);
+    while (ptrace(PTRACE_SYSCALL, child, 0, 0) == 0 && waitpid(child, &status, 0) == child && WIFSTOPPED(status)) {
+        struct __ptrace_syscall_info info;
+        CHECK_EQ(WSTOPSIG(status), SIGTRAP | 0x80);
+        CHECK(ptrace(PTRACE_GET_SYSCALL_INFO, child, sizeof info, &info) > 0);
+        if (info.op == PTRACE_SYSCALL_INFO_ENTRY) ++*(info.entry.nr == SYS_sched_yield ? &calls->yields : &calls->others);
+    }
+    exit(status != 0);
+}
+
+static void take_own_core(void) {
+    cpu_set_t allowed, mine;
+    CHECK(sched_getaffinity(0, sizeof allowed, &allowed) == 0 && CPU_COUNT(&allowed) >= ranks);
+    CPU_ZERO(&mine);
+    for (int cpu = 0, seen = 0; cpu < CPU_SETSIZE; cpu++)
+        if (CPU_ISSET(cpu, &allowed) && seen++ == rank) CPU_SET(cpu, &mine);
+    CHECK(sched_setaffinity(0, sizeof mine, &mine) == 0);
+}
+
+/* Runs 8-byte allreduces as MPI's blocking and non-blocking calls do. Returns how many ranks passed true. */
+static int window(int vote) {
+    int src[2] = {vote}, dst[2];
+    for (int call = 0; call < 128; call++) {
+        ucc_coll_args_t args = allreduce_of(src, dst, 2);
+        args.mask = UCC_COLL_ARGS_FIELD_FLAGS, args.flags = call % 2 ? UCC_COLL_ARGS_HINT_OPTIMIZE_LATENCY : 0;
+        src[1] = call;
+        run(args, world);
+        CHECK_EQ(dst[1], call * ranks);
+    }
+    return dst[0];
+}
+
+/* A rank that has long waited for a descheduled peer yields, so only one window need be free of
+ * yields. Allocations and all other system calls must be absent from every window. */
+SCENARIO(small_allreduce_neither_allocates_nor_calls_the_system) {
+    setenv("UCC_CROWDED", "n", 1);
+    take_own_core();
+    count_system_calls();
+    for (ucc_thread_mode_t mode = UCC_THREAD_SINGLE; mode <= UCC_THREAD_MULTIPLE; mode += 2) {
+        long allocated = allocations, called = calls->others, yielded = calls->yields;
+        start(mode);
+        sched_yield();
+        CHECK(allocations > allocated + 100 && calls->others > called && calls->yields > yielded);
+
+        /* The warm-up includes a late peer, in either order. */
+        for (int late = 0; late < 2 * ranks; late++) {
+            if (rank == late % ranks) usleep(2000);
+            window(false);
+        }
+        allocated = allocations, called = calls->others;
+        bool had_quiet_window = false;
+        for (int windows = 0, satisfied = 0; windows < 16 || satisfied < ranks; windows++) {
+            yielded = calls->yields;
+            satisfied = window(had_quiet_window);
+            had_quiet_window |= calls->yields == yielded;
+        }
+        CHECK_EQ(allocations - allocated, 0);
+        CHECK_EQ(calls->others - called, 0);
+        stop();
+    }
+}
+
+/* A figure of the kernel's in KiB. Both kinds include shared mappings. */
+static long kibibytes(const char *path, const char *field) {
+    char line[256];
+    long found = -1;
+    FILE *file = fopen(path, "r");
+    while (file && fgets(line, sizeof line, file))
+        if (strncmp(line, field, strlen(field)) == 0) found = atol(line + strlen(field));
+    CHECK(found > 0 && fclose(file) == 0);
+    return found;
+}
+
+static long resident(void) { return kibibytes("/proc/self/smaps_rollup", "Rss:"); }
+static long peak_resident(void) { return kibibytes("/proc/self/status", "VmHWM:"); }
+
+static void run_on_buffers(enum kind kind, int *src, int *dst, size_t total, bool in_place) {
+    ucc_coll_args_t args = arguments(kind);
+    args.mask = UCC_COLL_ARGS_FIELD_FLAGS, args.flags = in_place ? UCC_COLL_ARGS_FLAG_IN_PLACE : 0;
+    args.root = (kind + total / 64) % ranks;
+    args.src.info = ints(src, kind == ALLGATHER || kind == GATHER ? total / ranks : total);
+    args.dst.info = ints(dst, (kind == REDUCE_SCATTER && !in_place) || kind == SCATTER ? total / ranks : total);
+    run(args, world);
+}
+
+/* The largest message is twice the limit, so scratch memory that grows with it would show. */
+SCENARIO(memory_is_bounded) {
+    enum { MOST_INTS = 8 << 20, LIMIT_KIB = 16 << 10, TEAMS = 500, TEAM_LIMIT_KIB = 8 };
+    enum kind kinds[] = {ALLREDUCE, ALLGATHER, ALLTOALL, BCAST, GATHER, REDUCE, REDUCE_SCATTER, SCATTER};
+    long bare = resident();
+    int *src = memset(malloc(MOST_INTS * sizeof(int)), 1, MOST_INTS * sizeof(int));
+    int *dst = memset(malloc(MOST_INTS * sizeof(int)), 1, MOST_INTS * sizeof(int));
+    long before = resident();
+    CHECK(before - bare >= 4 * LIMIT_KIB);
+
+    start(UCC_THREAD_SINGLE);
+    for (size_t total = 8; total <= MOST_INTS; total *= total < 1 << 17 ? 4 : 8) {
+        for (int i = 0; i < LENGTH(kinds); i++) run_on_buffers(kinds[i], src, dst, total, false);
+        run_on_buffers(ALLREDUCE, src, dst, total, true);
+        run_on_buffers(ALLTOALL, src, dst, total, true);
+    }
+    long added = peak_resident() - before;
+
+    before = resident();
+    for (int i = 0; i < TEAMS; i++) {
+        ucc_team_h team = make_team(mapped((ucc_ep_map_t){UCC_EP_MAP_FULL, .ep_num = ranks}, rank));
+        run(allreduce_of(src, dst, 2), team);
+        run(bcast_of(src, 1000, i % ranks), team);
+    }
+    double per_team = (double)(resident() - before) / TEAMS;
+    printf("rank %d holds %ld KiB, and %.2f KiB for each further team\n", rank, added, per_team);
+    CHECK(added < LIMIT_KIB && per_team < TEAM_LIMIT_KIB);
+    stop();
+}

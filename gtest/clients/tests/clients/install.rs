@@ -1,0 +1,76 @@
+//! `make install`, and programs built against the tree after it has been moved.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::support::{command, has_tool, library, repository, run};
+
+const GREETING: &str = concat!("Tutti ", env!("CARGO_PKG_VERSION"), ": 42\n");
+
+/// Installs this build's library, with a stand-in for the command, and moves the tree.
+fn install() -> (TempDir, PathBuf) {
+    let root = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    fs::copy(library(), root.path().join("libucc.so")).unwrap();
+    fs::write(root.path().join("tutti"), "#!/bin/sh\necho stand-in\n").unwrap();
+    let (stage, moved) = (root.path().join("Ann's stage"), root.path().join("moved"));
+    run(Command::new("make")
+        .current_dir(repository(""))
+        .env_remove("MAKEFLAGS")
+        .args(["install", "PREFIX=/opt/tutti"])
+        .arg(format!("DESTDIR={}", stage.display()))
+        .arg(format!("FROM={}", root.path().display())));
+    fs::rename(stage.join("opt/tutti"), &moved).unwrap();
+    (root, moved)
+}
+
+fn source() -> PathBuf {
+    repository("gtest/clients/c/installed.c")
+}
+
+#[test]
+fn builds_through_pkg_config() {
+    if !has_tool("make") || !has_tool("pkg-config") {
+        return;
+    }
+    let (root, prefix) = install();
+    assert_eq!(run(&mut command(prefix.join("bin/tutti"))), "stand-in\n");
+    let recipe = r#"cc "$0" -o program $(pkg-config --cflags --libs 'ucc >= 1.8')"#;
+    let mut shell = command("sh");
+    run(shell
+        .args(["-c", recipe])
+        .arg(source())
+        .current_dir(&root)
+        .env("PKG_CONFIG_LIBDIR", "moved/lib/pkgconfig"));
+    assert_eq!(
+        run(command(root.path().join("program")).env("LD_LIBRARY_PATH", prefix.join("lib"))),
+        GREETING
+    );
+}
+
+#[test]
+fn builds_through_cmake() {
+    if !has_tool("make") || !has_tool("cmake") || !has_tool("c++") {
+        return;
+    }
+    let (root, prefix) = install();
+    let project = "cmake_minimum_required(VERSION 3.13)
+        project(client C CXX)
+        find_package(ucc 1.5 REQUIRED)
+        add_executable(in_c client.c)
+        add_executable(in_cpp client.cpp)
+        target_link_libraries(in_c ucc::ucc)
+        target_link_libraries(in_cpp ucc::ucc)";
+    fs::write(root.path().join("CMakeLists.txt"), project).unwrap();
+    for name in ["client.c", "client.cpp"] {
+        fs::copy(source(), root.path().join(name)).unwrap();
+    }
+    let cmake = |arguments: &[&str]| run(command("cmake").current_dir(&root).args(arguments));
+    cmake(&["-B", "build", &format!("-DCMAKE_PREFIX_PATH={}", prefix.display())]);
+    cmake(&["--build", "build"]);
+    for program in ["build/in_c", "build/in_cpp"].map(Path::new) {
+        assert_eq!(run(&mut command(root.path().join(program))), GREETING);
+    }
+}

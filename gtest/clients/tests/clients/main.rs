@@ -1,0 +1,10 @@
+//! `libucc.so.1` as its clients see it. The programs are in `c/`.
+
+#![forbid(unsafe_code)]
+
+mod api;
+mod headers;
+mod install;
+mod library;
+mod open_mpi;
+mod support;
