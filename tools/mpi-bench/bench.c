@@ -1,0 +1,149 @@
+/* Times MPI collectives on floats, using nothing but standard MPI.
+ *
+ *     bench SECONDS COLLECTIVE:BYTES...
+ *
+ * BYTES is the size of a rank's largest buffer. For each point, rank 0 prints
+ * "result COLLECTIVE BYTES MICROSECONDS" after about SECONDS of calls. A wrong result ends the job.
+ *
+ * Like an application, each rank writes its input anew before every call, so that no peer finds it
+ * in its own cache. One store in each cache line does that, and is part of the time. The root moves
+ * on with every call, so that no rank can run ahead. The figure is the median over batches of the
+ * slowest rank's mean time. Each batch ends with an untimed call whose every element is checked. */
+#include <mpi.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum collective { ALLGATHER, ALLREDUCE, ALLTOALL, BARRIER, BCAST, GATHER, REDUCE, REDUCE_SCATTER, SCATTER, COLLECTIVES };
+static const char *const NAMES[COLLECTIVES] = {"allgather", "allreduce", "alltoall",       "barrier", "bcast",
+                                               "gather",    "reduce",    "reduce_scatter", "scatter"};
+
+enum { BATCHES = 7, FLOATS_PER_LINE = 16, PERIOD = 1021 /* A prime, so that a misplaced block shows. */ };
+
+static int rank, ranks;
+
+struct point {
+    enum collective collective;
+    int block, input_count, root;
+    float *input, *output;
+    unsigned calls; /* So far. It varies the data. */
+};
+
+static void stop(const char *problem, const char *subject) {
+    fprintf(stderr, "bench: rank %d: %s %s\n", rank, problem, subject);
+    MPI_Abort(MPI_COMM_WORLD, 1);
+    exit(1);
+}
+
+static int splits_input(enum collective c) { return c == ALLTOALL || c == REDUCE_SCATTER || c == SCATTER; }
+static int joins_output(enum collective c) { return c == ALLTOALL || c == ALLGATHER || c == GATHER; }
+
+/* Whole numbers below 2^11, so that sums over thousands of ranks are exact in any order. */
+static float value(int from, unsigned call, int index) { return (float)((from * 37 + call) % 256 + index % PERIOD); }
+
+static void write_input(struct point *p, int step) {
+    if (rank != p->root && (p->collective == BCAST || p->collective == SCATTER)) return;
+    for (int i = 0; i < p->input_count; i += step) p->input[i] = value(rank, p->calls, i);
+}
+
+static void call(struct point *p) {
+    float *in = p->input, *out = p->output;
+    int n = p->block, root = p->root;
+    MPI_Comm world = MPI_COMM_WORLD;
+    switch (p->collective) {
+    case ALLGATHER: MPI_Allgather(in, n, MPI_FLOAT, out, n, MPI_FLOAT, world); break;
+    case ALLREDUCE: MPI_Allreduce(in, out, n, MPI_FLOAT, MPI_SUM, world); break;
+    case ALLTOALL: MPI_Alltoall(in, n, MPI_FLOAT, out, n, MPI_FLOAT, world); break;
+    case BCAST: MPI_Bcast(in, n, MPI_FLOAT, root, world); break;
+    case GATHER: MPI_Gather(in, n, MPI_FLOAT, out, n, MPI_FLOAT, root, world); break;
+    case REDUCE: MPI_Reduce(in, out, n, MPI_FLOAT, MPI_SUM, root, world); break;
+    case REDUCE_SCATTER: MPI_Reduce_scatter_block(in, out, n, MPI_FLOAT, MPI_SUM, world); break;
+    case SCATTER: MPI_Scatter(in, n, MPI_FLOAT, out, n, MPI_FLOAT, root, world); break;
+    default: MPI_Barrier(world);
+    }
+}
+
+static void check(const struct point *p) {
+    enum collective c = p->collective;
+    if (rank != p->root && (c == GATHER || c == REDUCE)) return;
+    int is_sum = c == ALLREDUCE || c == REDUCE || c == REDUCE_SCATTER;
+    const float *output = c == BCAST ? p->input : p->output;
+    float firsts = 0;
+    for (int from = 0; from < ranks; from++) firsts += value(from, p->calls, 0);
+    for (int slot = 0; slot < (joins_output(c) ? ranks : 1); slot++) {
+        float first = is_sum ? firsts : value(joins_output(c) ? slot : p->root, p->calls, 0);
+        int offset = splits_input(c) ? rank * p->block : 0, terms = is_sum ? ranks : 1, wrong = 0;
+        for (int i = 0; i < p->block; i++)
+            wrong |= output[slot * p->block + i] != first + (float)(terms * ((offset + i) % PERIOD));
+        if (wrong) stop("wrong result from", NAMES[c]);
+    }
+}
+
+static void write_and_call(struct point *p, int step) {
+    p->calls++;
+    p->root = p->root + 1 < ranks ? p->root + 1 : 0;
+    write_input(p, step);
+    call(p);
+}
+
+/* The slowest rank's seconds for one call. */
+static double time_batch(struct point *p, int calls) {
+    MPI_Barrier(MPI_COMM_WORLD);
+    double start = MPI_Wtime();
+    for (int i = 0; i < calls; i++) write_and_call(p, FLOATS_PER_LINE);
+    double mine = (MPI_Wtime() - start) / calls, slowest;
+    MPI_Allreduce(&mine, &slowest, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    write_and_call(p, 1);
+    check(p);
+    return slowest;
+}
+
+static int ascending(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static float *allocate(int count) {
+    size_t bytes = (count * sizeof(float) / 4096 + 1) * 4096;
+    float *buffer = aligned_alloc(4096, bytes);
+    if (!buffer) stop("no memory for", "a buffer");
+    return memset(buffer, 0xff, bytes);
+}
+
+static double measure(enum collective c, long bytes, double budget) {
+    struct point p = {.collective = c};
+    p.block = (int)(bytes / sizeof(float) / (splits_input(c) || joins_output(c) ? ranks : 1));
+    if (c == BARRIER) p.block = 0;
+    else if (p.block == 0) stop("too few bytes for", NAMES[c]);
+    p.input = allocate(p.input_count = p.block * (splits_input(c) ? ranks : 1));
+    p.output = allocate(p.block * (joins_output(c) ? ranks : 1));
+
+    /* Batches grow until one fills its share of the time, which also warms everything up. */
+    int calls = c == BCAST || c == GATHER || c == REDUCE || c == SCATTER ? ranks : 1;
+    time_batch(&p, calls);
+    while (calls * time_batch(&p, calls) < budget / BATCHES && calls < 1 << 24) calls *= 2;
+    double times[BATCHES];
+    for (int batch = 0; batch < BATCHES; batch++) times[batch] = time_batch(&p, calls);
+    free(p.input);
+    free(p.output);
+    qsort(times, BATCHES, sizeof *times, ascending);
+    return times[BATCHES / 2];
+}
+
+int main(int argc, char **argv) {
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    if (argc < 3) stop("usage:", "bench SECONDS COLLECTIVE:BYTES...");
+    for (int i = 2; i < argc; i++) {
+        char name[32];
+        long bytes;
+        if (sscanf(argv[i], "%31[^:]:%ld", name, &bytes) != 2 || bytes < 0 || bytes > 1L << 32)
+            stop("expected COLLECTIVE:BYTES with at most 4 GiB, not", argv[i]);
+        int c = 0;
+        while (c < COLLECTIVES && strcmp(NAMES[c], name) != 0) c++;
+        if (c == COLLECTIVES) stop("there is no collective called", name);
+        double seconds = measure(c, bytes, atof(argv[1]));
+        if (rank == 0) printf("result %s %ld %.4f\n", name, bytes, seconds * 1e6);
+    }
+    return MPI_Finalize();
+}
