@@ -9,13 +9,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
-use tutti_component::{Activity, Result, error};
+use tutti_component::{Activity, Capabilities, Result, error};
 
 use super::join::join;
 use super::lock::Lock;
 use super::oob::Alone;
 use super::scheduler::Scheduler;
 use super::{Library, Oob, Request};
+use crate::registry::Entry;
 use crate::settings::Config;
 
 /// Idle polls after which a rank with a core of its own offers it anyway, in case the system has
@@ -93,6 +94,14 @@ impl Context {
     /// Its random identity.
     pub fn endpoint(self) -> Result<u64> {
         self.with(|core| Ok(core.teams.peers.endpoint(0)))
+    }
+
+    /// The CLs and TLs that work on all the ranks that it was created with.
+    pub fn components(self) -> Result<Vec<(&'static Entry, Capabilities)>> {
+        self.with(|core| {
+            let agreed = core.teams.home.iter().flat_map(|home| home.layers.iter().chain(&home.transports));
+            Ok(agreed.map(|agreed| (agreed.entry, agreed.capabilities)).collect())
+        })
     }
 
     /// Ends the context on this rank, alone. Running requests fail, and its teams end with it.

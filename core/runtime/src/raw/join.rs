@@ -102,7 +102,11 @@ pub(super) async fn join(context: Context, oob: &mut dyn Oob) -> Result<Meeting>
     check_tuning(&cards)?;
 
     let mut setup = context.with(|core| Ok(Connecting::start(core, &greetings, &cards, rank)))?;
-    poll_fn(|_| if setup.poll(context) { Poll::Ready(()) } else { Poll::Pending }).await;
+    poll_fn(|_| match oob.check() {
+        Ok(()) if !setup.poll(context) => Poll::Pending,
+        outcome => Poll::Ready(outcome),
+    })
+    .await?;
     allgather::<u8>(oob, vec![0], 1, || _ = setup.poll(context)).await?;
 
     let verdict = context.with(|core| Ok(setup.finish(core)))?;

@@ -22,6 +22,11 @@ pub trait Oob: Send {
 
     /// Once the allgather has finished, all contributions in rank order.
     fn poll(&mut self) -> Result<Option<Vec<u8>>>;
+
+    /// Between allgathers, fails if the channel can tell that a rank has gone.
+    fn check(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// The channel of a rank that is alone.

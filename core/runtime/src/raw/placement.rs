@@ -76,6 +76,12 @@ pub(super) fn crowded_kernels<'a>(ranks: impl IntoIterator<Item = &'a Placement>
     by_kernel.into_iter().filter(|(_, ranks)| is_crowded(ranks)).map(|(kernel, _)| kernel).collect()
 }
 
+/// Whether this many ranks, each placed like the calling thread, could not all run at once.
+pub fn would_be_crowded(ranks: usize) -> bool {
+    let placement = Placement::of_this_thread();
+    is_crowded(&vec![&placement; ranks.min(placement.cpus.len() + 1)])
+}
+
 fn is_crowded(ranks: &[&Placement]) -> bool {
     // A launcher may bind each rank to a core of its own, so one rank's mask says nothing alone.
     let union: BTreeSet<u16> = ranks.iter().flat_map(|rank| &rank.cpus).copied().collect();

@@ -41,7 +41,29 @@ impl Detail {
     }
 }
 
+/// A setting with its present value.
+#[derive(Clone, Debug, serde::Serialize)]
+#[allow(missing_docs)]
+pub struct Listed {
+    pub variable: String,
+    pub value: String,
+    pub default: String,
+    pub help: &'static str,
+}
+
 impl Config {
+    /// The settings of a component, or with `None` of the core.
+    pub fn list(&self, entry: Option<&Entry>) -> Vec<Listed> {
+        let owner = entry.map_or(Owner::CORE, Owner::of);
+        let listed = |setting: &Setting| Listed {
+            variable: owner.variable(setting),
+            value: shown(setting, self.value(&owner, setting, None).as_deref().unwrap_or(setting.default)),
+            default: shown(setting, setting.default),
+            help: setting.help,
+        };
+        owner.settings().map(listed).collect()
+    }
+
     /// The settings with their present values, in the form of a `ucc.conf`.
     pub fn describe(&self, scope: Scope, detail: Detail) -> String {
         let mut text = String::new();

@@ -25,7 +25,7 @@ pub use self::assignment::Origin;
 use self::assignment::{Assignment, Source};
 pub use self::core::Level;
 use self::core::{CLS, COLL_TRACE, CONFIG_FILE, LOG_LEVEL, MODULES, PLUGIN_PATH, TLS, TUNE, USE_TUNING};
-pub use self::describe::{Detail, Scope};
+pub use self::describe::{Detail, Listed, Scope};
 pub use self::machine::install_prefix;
 pub(crate) use self::machine::own_file;
 use self::names::NameList;
