@@ -37,7 +37,11 @@ impl Oob for AmongThreads<'_> {
         if self.board.iter().all(|posts| posts.lock().len() > round) {
             return Ok(Some(self.board.iter().flat_map(|posts| posts.lock()[round].clone()).collect()));
         }
-        self.alarm.get().map_or(Ok(None), |failure| Err(failure.clone()))
+        self.check().map(|()| None)
+    }
+
+    fn check(&mut self) -> Result<()> {
+        self.alarm.get().map_or(Ok(()), |failure| Err(failure.clone()))
     }
 }
 

@@ -67,7 +67,20 @@ unsafe impl Arguments for Lent<'_> {
     }
 
     fn buffer(&self, which: Which) -> Result<Buffer> {
-        Ok(if which == Which::Src { self.input } else { self.output })
+        use {CollType::*, Which::*};
+        let Terms { kind, team, .. } = *self.terms;
+        let buffer = if which == Src { self.input } else { self.output };
+        // The core divides bytes, and so would cut an element in two.
+        let has_blocks = matches!((kind, which), (Allgather | Alltoall | Gather, Dst) | (Scatter, Src));
+        if has_blocks && !buffer.count.is_multiple_of(team.size() as u64) {
+            bail!(
+                InvalidParam,
+                "a buffer of {} elements does not divide among {} ranks",
+                buffer.count,
+                team.size()
+            );
+        }
+        Ok(buffer)
     }
 
     fn blocks(&self, which: Which, ranks: usize, _displaced: bool) -> Result<Blocks<'_>> {

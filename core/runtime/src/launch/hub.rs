@@ -166,6 +166,11 @@ impl Oob for Hub {
         let outcome = self.advance();
         self.share(outcome)
     }
+
+    fn check(&mut self) -> Result<()> {
+        let gone = self.spokes.iter().find(|(_, spoke)| spoke.is_closed()).map(|(&rank, _)| departure(rank));
+        self.share(gone.map_or(Ok(()), Err))
+    }
 }
 
 /// The next connection, if one is waiting and may talk to this user.

@@ -151,6 +151,12 @@ impl Link {
         Ok(true)
     }
 
+    /// Whether the other end has closed, whatever it sent before.
+    pub fn is_closed(&self) -> bool {
+        let mut watched = [PollFd::new(&self.socket, PollFlags::RDHUP)];
+        rustix::event::poll(&mut watched, Some(&Timespec::default())) == Ok(1)
+    }
+
     pub fn socket(&self) -> &OwnedFd {
         &self.socket
     }

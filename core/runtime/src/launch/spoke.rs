@@ -58,6 +58,11 @@ impl Oob for Spoke {
             gathered => Ok(gathered),
         }
     }
+
+    fn check(&mut self) -> Result<()> {
+        // No data is due, but the hub may have a failure to tell.
+        self.link.receive(Kind::Data, 0).map(drop).map_err(hub_failure)
+    }
 }
 
 fn gain_admission(job: &Job, address: &Address, deadline: Instant, timeout: Duration) -> Result<Link> {

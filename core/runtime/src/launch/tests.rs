@@ -1,1 +1,229 @@
+//! The rendezvous among threads, over real sockets.
 
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use tutti_component::{Rank, Result, Status};
+
+use super::link::{self, Hello, Kind, Link};
+use super::{Address, Job, hub::Hub, spoke::Spoke};
+use crate::raw::Oob;
+
+/// Long enough never to pass, however loaded the machine.
+const PATIENT: Duration = Duration::from_secs(600);
+const BRIEF: Duration = Duration::from_millis(200);
+
+fn detect(variables: &str) -> Result<Option<Job>> {
+    let pairs = || variables.split_whitespace().filter_map(|pair| pair.split_once('='));
+    Job::from_variables(|name| Some(pairs().find(|pair| pair.0 == name)?.1.into()))
+}
+
+fn job(rank: Rank, size: Rank) -> Job {
+    Job { rank, size, ..Job::alone() }
+}
+
+fn local() -> Address {
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    Address::Local(format!("tutti-test-{}-{}", std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed)))
+}
+
+fn tcp(host: &str) -> Option<(Address, u16)> {
+    let port = TcpListener::bind((host, 0)).ok()?.local_addr().unwrap().port();
+    Some((Address::Tcp { host: host.into(), port }, port))
+}
+
+fn start(job: Job, address: &Address, timeout: Duration) -> JoinHandle<Result<Box<dyn Oob>>> {
+    let address = address.clone();
+    thread::spawn(move || -> Result<Box<dyn Oob>> {
+        Ok(match job.rank {
+            0 => Box::new(Hub::assemble(&job, &address, timeout)?),
+            _ => Box::new(Spoke::arrive(&job, &address, timeout)?),
+        })
+    })
+}
+
+fn start_all(ranks: &[Rank], size: Rank, address: &Address) -> Vec<JoinHandle<Result<Box<dyn Oob>>>> {
+    ranks.iter().map(|&rank| start(job(rank, size), address, PATIENT)).collect()
+}
+
+fn assembled(ranks: Vec<JoinHandle<Result<Box<dyn Oob>>>>) -> Vec<Box<dyn Oob>> {
+    ranks.into_iter().map(|rank| rank.join().unwrap().unwrap()).collect()
+}
+
+#[track_caller]
+fn assert_fails<T>(outcome: Result<T>, status: Status, cause: &str) {
+    let error = outcome.err().expect("it should fail");
+    assert!(error.status() == status && error.message().contains(cause), "{error:?}");
+}
+
+fn allgather(channels: &mut [Box<dyn Oob>], len: usize) -> Vec<Result<Vec<u8>>> {
+    channels.iter_mut().for_each(|channel| channel.start(vec![channel.rank() as u8; len]).unwrap());
+    let mut outcomes = vec![None; channels.len()];
+    while outcomes.contains(&None) {
+        for (channel, outcome) in channels.iter_mut().zip(&mut outcomes).filter(|pair| pair.1.is_none()) {
+            *outcome = channel.poll().transpose();
+        }
+    }
+    outcomes.into_iter().flatten().collect()
+}
+
+fn assert_works(mut channels: Vec<Box<dyn Oob>>) {
+    // The longer round overfills the sockets' buffers.
+    for len in [1, 1 << 20] {
+        let due: Vec<_> = (0..channels.len() as u8).flat_map(|rank| vec![rank; len]).collect();
+        assert!(allgather(&mut channels, len).into_iter().all(|gathered| gathered.unwrap() == due));
+    }
+}
+
+/// A connection that the hub has admitted as `rank`, and that does nothing more.
+fn admitted(rank: Rank, size: Rank, address: &Address, patience: Duration) -> Link {
+    let mut link = Link::new(std::iter::repeat_with(|| address.connect()).find_map(Result::ok).unwrap());
+    let hello = Hello { job: link::digest(""), size, rank, patience: patience.as_millis() as u32 };
+    link.send(link::message(Kind::Hello, &hello.encode()));
+    while link.receive(Kind::Admitted, 0).ok().unwrap().is_none() {
+        link::await_news([link.socket()], Instant::now() + PATIENT);
+    }
+    link
+}
+
+#[test]
+fn the_innermost_launcher_gives_the_place() {
+    let srun = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2";
+    for (variables, place) in [
+        ("", (1, 2)),
+        ("PMI_RANK=2 PMI_SIZE=3 MPI_LOCALNRANKS=1", (2, 3)),
+        ("OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 RANK=0 WORLD_SIZE=2", (3, 4)),
+        ("TORCHELASTIC_RUN_ID=none RANK=4 WORLD_SIZE=5", (4, 5)),
+        ("TUTTI_RANK=5 TUTTI_SIZE=6 TORCHELASTIC_RUN_ID=none RANK=4 WORLD_SIZE=5", (5, 6)),
+    ] {
+        let job = detect(&format!("{srun} {variables}")).unwrap().unwrap();
+        assert_eq!((job.rank, job.size), place);
+    }
+    assert_eq!(detect("SLURM_PROCID=0 SLURM_NTASKS=8 RANK=general"), Ok(None));
+}
+
+#[test]
+fn bad_variables_are_named() {
+    for (variables, cause) in [
+        ("TUTTI_RANK=1", "TUTTI_SIZE is not"),
+        ("TUTTI_RANK=-1 TUTTI_SIZE=2", "TUTTI_RANK is \"-1\""),
+        ("RANK=2 WORLD_SIZE=2", "RANK is 2, which is not below WORLD_SIZE"),
+        ("RANK=0 WORLD_SIZE=4000000000", "at most"),
+    ] {
+        assert_fails(detect(variables), Status::InvalidParam, cause);
+    }
+}
+
+#[test]
+fn the_address_comes_from_the_setting_or_the_launcher() {
+    let address =
+        |variables: &str, setting| Address::of(&detect(variables)?.unwrap(), setting).map(|a| a.to_string());
+    let torchrun = "RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2 MASTER_ADDR=::1 MASTER_PORT=29500";
+    assert_eq!(address(torchrun, "").unwrap(), "[::1]:30513");
+    assert_eq!(address(&torchrun.replace("29500", "65535"), "").unwrap(), "[::1]:64522");
+    for setting in ["node1:7400", "[fd00::1]:7400"] {
+        assert_eq!(address(torchrun, setting).unwrap(), setting);
+    }
+    for setting in ["node1", ":7400", "node1:0", "node1:70000", "fd00::1"] {
+        assert_fails(address(torchrun, setting), Status::InvalidParam, "not HOST:PORT");
+    }
+    let [one, other] = ["TUTTI_RANK=0 TUTTI_SIZE=2 TUTTI_JOB=a", "TUTTI_RANK=0 TUTTI_SIZE=2 TUTTI_JOB=b"];
+    assert_ne!(address(one, "").unwrap(), address(other, "").unwrap());
+}
+
+#[test]
+fn ranks_meet_again_and_again_over_each_kind_of_socket() {
+    let ipv6 = tcp("::1");
+    if ipv6.is_none() {
+        assert!(std::env::var_os("CI").is_none(), "this machine has no IPv6 loopback");
+        eprintln!("skipping IPv6: this machine has no loopback for it");
+    }
+    for address in [tcp("127.0.0.1"), ipv6].into_iter().flatten().map(|tcp| tcp.0).chain([local()]) {
+        for _ in 0..2 {
+            assert_works(assembled(start_all(&[2, 1, 0], 3, &address)));
+        }
+    }
+}
+
+#[test]
+fn absent_ranks_are_named_on_those_that_came() {
+    let address = local();
+    let hub = start(job(0, 5), &address, PATIENT);
+    let mut patient = admitted(2, 5, &address, PATIENT);
+    let impatient = start(job(3, 5), &address, BRIEF);
+    for rank in [hub, impatient] {
+        assert_fails(rank.join().unwrap(), Status::TimedOut, "ranks 1, 4 of 5 did not arrive");
+    }
+    assert!(matches!(patient.receive(Kind::Assembled, 0), Err(link::Break::Told(_))));
+    assert_fails(Spoke::arrive(&job(1, 2), &local(), BRIEF), Status::TimedOut, "rank 0 of 2 did not arrive");
+}
+
+#[test]
+fn misfits_are_refused_and_the_job_forms() {
+    let address = local();
+    let hub = start(job(0, 3), &address, PATIENT);
+    let _first = admitted(1, 3, &address, PATIENT);
+    for (misfit, status, cause) in [
+        (job(1, 3), Status::InvalidParam, "another process is rank 1 already"),
+        (job(2, 4), Status::InvalidParam, "it counts 4 ranks, but rank 0 counts 3"),
+        (Job { name: "other".into(), ..job(2, 3) }, Status::InvalidParam, "another job"),
+        (job(0, 3), Status::NoResource, "another program, job or rank 0 has it"),
+    ] {
+        assert_fails(start(misfit, &address, PATIENT).join().unwrap(), status, cause);
+    }
+    assert_eq!(assembled(vec![start(job(2, 3), &address, PATIENT), hub]).len(), 2);
+}
+
+#[test]
+fn junk_and_silence_are_dropped_and_the_job_forms() {
+    let (address, port) = tcp("127.0.0.1").unwrap();
+    let mut ranks = start_all(&[0], 2, &address);
+    std::iter::repeat_with(|| address.connect()).find_map(Result::ok).unwrap();
+    let connect = || TcpStream::connect(("127.0.0.1", port)).unwrap();
+    let is_dropped = |mut stream: &TcpStream| !matches!(stream.read(&mut [0]), Ok(1));
+    let mut endless = link::message(Kind::Hello, &[]).to_vec();
+    endless[8..].fill(0xff);
+    for junk in [&b"GET / HTTP/1.1\r\n"[..], b"?", &endless] {
+        let mut stream = connect();
+        stream.write_all(junk).unwrap();
+        assert!(is_dropped(&stream));
+    }
+    let silent: Vec<_> = (0..70).map(|_| connect()).collect();
+    assert!(is_dropped(&silent[0]));
+    ranks.extend(start_all(&[1], 2, &address));
+    assert_works(assembled(ranks));
+}
+
+#[test]
+fn another_service_at_the_address_is_reported() {
+    let service = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = Address::Tcp { host: "127.0.0.1".into(), port: service.local_addr().unwrap().port() };
+    let rank = start(job(1, 2), &address, PATIENT);
+    let (mut stream, _) = service.accept().unwrap();
+    stream.write_all(b"220 ready\r\n").unwrap();
+    assert_fails(rank.join().unwrap(), Status::Failed, "is not rank 0 of a Tutti job");
+}
+
+#[test]
+fn a_rank_that_dies_fails_the_others_at_any_point() {
+    let address = local();
+    let hub = start(job(0, 3), &address, PATIENT);
+    drop(admitted(1, 3, &address, PATIENT));
+    assert_fails(hub.join().unwrap(), Status::Failed, "rank 1 failed or left");
+
+    for victim in 0..3 {
+        let survivors = || {
+            let mut channels = assembled(start_all(&[0, 1, 2], 3, &local()));
+            channels.remove(victim);
+            channels
+        };
+        let between_rounds = survivors().into_iter().map(|mut channel| channel.check());
+        let in_a_round = allgather(&mut survivors(), 8).into_iter().map(|outcome| outcome.map(drop));
+        for outcome in between_rounds.chain(in_a_round) {
+            assert_fails(outcome, Status::Failed, &format!("rank {victim} failed or left"));
+        }
+    }
+}

@@ -133,7 +133,7 @@ impl Config {
     }
 
     /// Whether the user named this component in its list, tuned it or gave one of its own settings.
-    pub(crate) fn is_requested(&self, entry: &Entry) -> bool {
+    pub fn is_requested(&self, entry: &Entry) -> bool {
         let owner = Owner::of(entry);
         let is_given = |setting: &Setting| {
             self.ranked(&owner, setting).iter().any(|given| given.key().starts_with(&*owner.prefix))
