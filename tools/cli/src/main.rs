@@ -1,13 +1,21 @@
 //! The `tutti` command.
 
+mod explain;
+mod info;
 mod perf;
+mod probe;
 mod run;
+mod ucc_info;
 mod words;
 
+use std::ffi::OsStr;
+use std::fmt::{self, Display};
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
+use serde::Serialize;
 
 /// Starts ranks, measures collectives, and explains Tutti's choices.
 #[derive(Parser)]
@@ -15,12 +23,23 @@ use clap::Parser;
 enum Command {
     Run(run::Flags),
     Perf(perf::Flags),
+    Info(info::Flags),
+    Explain(explain::Flags),
+    #[command(hide = true)]
+    Probe,
 }
 
 fn main() -> ExitCode {
-    let outcome = match Command::parse() {
-        Command::Run(flags) => run::main(&flags),
-        Command::Perf(flags) => perf::main(&flags),
+    let name = std::env::args_os().next().unwrap_or_default();
+    let outcome = match Path::new(&name).file_name().and_then(OsStr::to_str) {
+        Some("ucc_info") => ucc_info::main(&Parser::parse()),
+        _ => match Command::parse() {
+            Command::Run(flags) => run::main(&flags),
+            Command::Perf(flags) => perf::main(&flags),
+            Command::Info(flags) => info::main(&flags),
+            Command::Explain(flags) => explain::main(&flags),
+            Command::Probe => probe::main(),
+        },
     };
     outcome.unwrap_or_else(|error| {
         if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
@@ -31,6 +50,13 @@ fn main() -> ExitCode {
 }
 
 /// Writes a line to stderr in one piece, so that the lines of several ranks stay whole.
-fn complain(line: std::fmt::Arguments<'_>) {
+fn complain(line: fmt::Arguments<'_>) {
     _ = io::stderr().write_all(format!("tutti: {line}\n").as_bytes());
+}
+
+/// Prints a command's answer, for programs or for people.
+fn answer(report: &(impl Serialize + Display), json: bool) -> anyhow::Result<ExitCode> {
+    let text = if json { serde_json::to_string_pretty(report)? + "\n" } else { report.to_string() };
+    io::stdout().write_all(text.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
 }

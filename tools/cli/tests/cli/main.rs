@@ -1,0 +1,59 @@
+//! The `tutti` command, run as a user runs it.
+
+mod explain;
+mod info;
+mod launchers;
+mod perf;
+mod run;
+
+use std::process::{Command, Output};
+
+const TUTTI: &str = env!("CARGO_BIN_EXE_tutti");
+
+/// The command with these arguments, free of the settings and the launcher of whoever runs the tests.
+fn tutti(arguments: &str) -> Command {
+    let mut command = Command::new(TUTTI);
+    command.args(arguments.split_whitespace()).env_clear().env("PATH", env!("PATH"));
+    command
+}
+
+struct Outcome {
+    code: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+impl From<Output> for Outcome {
+    fn from(Output { status, stdout, stderr }: Output) -> Self {
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { code: status.code(), stdout: text(stdout), stderr: text(stderr) }
+    }
+}
+
+impl Outcome {
+    fn of(command: &mut Command) -> Self {
+        command.output().unwrap().into()
+    }
+
+    #[track_caller]
+    fn succeeded(self) -> Self {
+        assert_eq!(self.code, Some(0), "{}{}", self.stdout, self.stderr);
+        self
+    }
+
+    #[track_caller]
+    fn failed_with(self, message: &str) -> Self {
+        assert!(self.code != Some(0) && self.stderr.contains(message), "{:?}: {}", self.code, self.stderr);
+        self
+    }
+
+    /// The cells of each result of `tutti perf`.
+    fn rows(&self) -> Vec<Vec<&str>> {
+        let results = self.stdout.lines().filter(|line| !line.starts_with('#'));
+        results.map(|line| line.split_whitespace().collect()).collect()
+    }
+
+    fn json(self) -> serde_json::Value {
+        serde_json::from_str(&self.succeeded().stdout).unwrap()
+    }
+}
