@@ -13,8 +13,10 @@ install: export built = $(or $(FROM),$(or $(CARGO_TARGET_DIR),target)/release)
 
 .PHONY: build test install
 
+# Built together, the library would get the command's features, which link every plugin in.
 build:
-	$(CARGO) build --release --locked -p tutti-capi -p tutti-cli
+	$(CARGO) build --release --locked -p tutti-capi
+	$(CARGO) build --release --locked -p tutti-cli
 
 # Status 3 means that nothing here can fetch Open MPI. The tests that need it then skip, and say so.
 test:

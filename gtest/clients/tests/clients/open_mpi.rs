@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 use crate::support::{command, compile, library, open_mpi, outcome, run};
 
 /// Each test runs on each of these alone.
-const TRANSPORTS: &[&str] = &["shm", "tcp"];
+const TRANSPORTS: &[&str] = &["shm", "tcp", "ucp"];
 
 /// MPI's collectives, as Open MPI's log names their non-blocking forms after an `i`.
 const COLLECTIVES: &str = "allgather allgatherv allreduce alltoall alltoallv barrier bcast gather gatherv \
