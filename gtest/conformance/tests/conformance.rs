@@ -7,5 +7,9 @@ fn main() -> std::process::ExitCode {
     tutti_conformance::run([
         // One line for each transport layer.
         Subject::new("shm").rounds_once_up_to(usize::MAX),
+        Subject::new("tcp")
+            .set("UCC_TL_TCP_IFACE", "=lo")
+            .set("UCC_TL_TCP_CHANNELS", "2")
+            .rounds_once_up_to(1023),
     ])
 }
