@@ -35,7 +35,7 @@ pub fn scratch() -> &'static Path {
 pub fn skip(reason: &str) {
     assert!(env::var("CI").as_deref() != Ok("true"), "CI never skips, but {reason}");
     let test = std::thread::current();
-    writeln!(io::stderr(), "SKIPPED {}: {reason}", test.name().unwrap_or("a test")).unwrap();
+    _ = writeln!(io::stderr(), "SKIPPED {}: {reason}", test.name().unwrap_or("a test"));
 }
 
 /// Whether `tool` is on the PATH. If not, the test is to be skipped.
