@@ -25,6 +25,7 @@ test:
 
 install: $(if $(FROM),,build)
 	install -D "$$built/tutti" "$$tree/bin/tutti"
+	ln -sf tutti "$$tree/bin/ucc_info"
 	install -D "$$built/libucc.so" "$$tree/lib/libucc.so.1"
 	ln -sf libucc.so.1 "$$tree/lib/libucc.so"
 	install -d "$$tree/lib/tutti"
