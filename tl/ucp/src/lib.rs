@@ -65,10 +65,13 @@ impl TransportLayer for Ucp {
     fn open(&self, setup: &Setup<'_>) -> Result<Box<dyn Transport>> {
         // UCX brings threads, memory hooks and megabytes, and without RDMA it would only lose to tl/tcp.
         let needs_rdma = !setup.is_requested && setup.transports.contains(&"tcp");
-        if needs_rdma && !has_rdma_device() {
+        let has_device = has_rdma_device();
+        if needs_rdma && !has_device {
             bail!(NotSupported, "there is no RDMA device, and no setting asks for it");
         }
-        let context = ucx::Context::open(setup.settings.text(&LIBRARY)).map_err(|error| {
+        // Left to itself, a recent UCX copies each TCP frame again and writes it in pieces of 8 KiB.
+        let defaults: &[_] = if has_device { &[] } else { &[(c"ZCOPY_THRESH", c"4K")] };
+        let context = ucx::Context::open(setup.settings.text(&LIBRARY), defaults).map_err(|error| {
             if setup.settings.is_given(&LIBRARY) { Error::new(Status::NoResource, error) } else { error }
         })?;
         let description = context.description()?;

@@ -18,8 +18,8 @@ pub struct Context {
 }
 
 impl Context {
-    /// `NotSupported` means that `library` is missing or too old.
-    pub fn open(library: &str) -> Result<Self> {
+    /// `NotSupported` means that `library` is missing or too old. The environment outranks `defaults`.
+    pub fn open(library: &str, defaults: &[(&CStr, &CStr)]) -> Result<Self> {
         // SAFETY: the name is UCX's own, or the user's for it.
         let ucp = keeping_signal_handlers(|| unsafe { Ucp::open(library.as_ref()) })
             .map_err(|cause| error!(NotSupported, "cannot open UCX: {cause}"))?;
@@ -35,9 +35,22 @@ impl Context {
             features: UCP_FEATURE_AM | UCP_FEATURE_TAG,
             ..Default::default()
         };
-        let mut handle = ptr::null_mut();
-        // SAFETY: without a configuration UCX reads the environment's.
-        match unsafe { (ucp.ucp_init_version)(oldest.0, oldest.1, &params, ptr::null(), &mut handle) } {
+        let (mut config, mut handle) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: `config` is used only once it has been read, and the context does not keep it.
+        let status = unsafe {
+            let mut status = (ucp.ucp_config_read)(ptr::null(), ptr::null(), &mut config);
+            if status == UCS_OK {
+                let is_ours =
+                    |name: &CStr| std::env::var_os(format!("UCX_{}", name.to_string_lossy())).is_none();
+                for (name, value) in defaults.iter().filter(|(name, _)| is_ours(name)) {
+                    (ucp.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
+                }
+                status = (ucp.ucp_init_version)(oldest.0, oldest.1, &params, config, &mut handle);
+                (ucp.ucp_config_release)(config);
+            }
+            status
+        };
+        match status {
             UCS_OK => Ok(Self { ucp, handle, version }),
             status => Err(failure(&ucp, status, "start")),
         }

@@ -35,15 +35,18 @@ macro_rules! functions {
 functions! {
     fn ucp_get_version(major: *mut c_uint, minor: *mut c_uint, release: *mut c_uint);
     fn ucs_status_string(status: ucs_status_t) -> *const c_char;
-    fn ucp_init_version(major: c_uint, minor: c_uint, params: *const ucp_params_t, config: *const c_void, context: *mut ucp_context_h) -> ucs_status_t;
+    fn ucp_config_read(prefix: *const c_char, file: *const c_char, config: *mut *mut ucp_config_t) -> ucs_status_t;
+    fn ucp_config_modify(config: *mut ucp_config_t, name: *const c_char, value: *const c_char) -> ucs_status_t;
+    fn ucp_config_release(config: *mut ucp_config_t);
+    fn ucp_init_version(major: c_uint, minor: c_uint, params: *const ucp_params_t, config: *const ucp_config_t, context: *mut ucp_context_h) -> ucs_status_t;
     fn ucp_context_print_info(context: ucp_context_h, stream: *mut FILE);
     fn ucp_cleanup(context: ucp_context_h);
     fn ucp_dt_create_generic(ops: *const ucp_generic_dt_ops_t, context: *mut c_void, datatype: *mut ucp_datatype_t) -> ucs_status_t;
     fn ucp_dt_destroy(datatype: ucp_datatype_t);
     fn ucp_worker_create(context: ucp_context_h, params: *const ucp_worker_params_t, worker: *mut ucp_worker_h) -> ucs_status_t;
     fn ucp_worker_set_am_recv_handler(worker: ucp_worker_h, param: *const ucp_am_handler_param_t) -> ucs_status_t;
-    fn ucp_worker_get_address(worker: ucp_worker_h, address: *mut *mut c_void, length: *mut usize) -> ucs_status_t;
-    fn ucp_worker_release_address(worker: ucp_worker_h, address: *mut c_void);
+    fn ucp_worker_get_address(worker: ucp_worker_h, address: *mut *mut ucp_address_t, length: *mut usize) -> ucs_status_t;
+    fn ucp_worker_release_address(worker: ucp_worker_h, address: *mut ucp_address_t);
     fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint;
     fn ucp_worker_flush_nbx(worker: ucp_worker_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t;
     fn ucp_worker_destroy(worker: ucp_worker_h);

@@ -42,6 +42,8 @@ macro_rules! structures {
 pub type ucs_status_t = i8;
 /// Null for success, a status in the last hundred addresses, or else a request.
 pub type ucs_status_ptr_t = *mut c_void;
+pub type ucp_config_t = c_void;
+pub type ucp_address_t = c_void;
 pub type ucp_context_h = *mut c_void;
 pub type ucp_worker_h = *mut c_void;
 pub type ucp_ep_h = *mut c_void;
