@@ -1,0 +1,62 @@
+//! When UCX is opened, and what that leaves alone.
+
+use std::{env, fs};
+
+use tutti::raw::{Context, Library, Threading};
+use tutti::settings::Config;
+use tutti::{Builder, Status};
+
+fn is_loaded() -> bool {
+    fs::read_to_string("/proc/self/maps").unwrap().contains("libucp.so")
+}
+
+fn caught_signals() -> u64 {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigCgt:")).unwrap();
+    // The C library keeps signals from 32 on for its threads.
+    u64::from_str_radix(mask.trim(), 16).unwrap() & 0x7fff_ffff
+}
+
+pub fn the_programs_signal_handlers_stay() {
+    let before = caught_signals();
+    tutti::threads(2, |team| team.barrier().run()).unwrap();
+    assert!(is_loaded());
+    assert_eq!(caught_signals(), before);
+}
+
+pub fn it_opens_only_where_it_could_be_chosen() {
+    let open = |more: &[(&str, &str)]| {
+        let variables = [("UCC_TL_TCP_IFACE", "lo")].iter().chain(more);
+        let config = Config::from_vars(None, variables.map(|&(name, value)| (name.into(), value.into())));
+        let library = Library::new(config.clone(), Threading::MULTIPLE).unwrap();
+        let threads = || fs::read_dir("/proc/self/task").unwrap().count();
+        let context = Context::create(&library, config, None).unwrap();
+        let during = threads();
+        context.destroy();
+        during
+    };
+    let has_rdma = fs::read_dir("/sys/class/infiniband_verbs").is_ok_and(|entries| entries.count() > 1);
+    for unasked in
+        [&[][..], &[("UCC_TLS", "all")], &[("UCC_TLS", "^shm")], &[("UCC_TL_UCP_LOG_LEVEL", "warn")]]
+    {
+        open(unasked);
+        assert_eq!(is_loaded(), has_rdma, "{unasked:?}");
+    }
+    // UCX's own thread shows that it is open.
+    let library = ("UCC_TL_UCP_LIBRARY", &*env::var("UCC_TL_UCP_LIBRARY").unwrap());
+    assert!(open(&[library]) > open(&[("UCC_TLS", "^ucp")]));
+    if library.1 == "libucp.so.0" {
+        for (asked, without) in [("ucp,tcp", "tcp"), ("^tcp", "^tcp,ucp")] {
+            assert!(open(&[("UCC_TLS", asked)]) > open(&[("UCC_TLS", without)]), "{asked}");
+        }
+        assert!(open(&[("UCC_TL_UCP_TUNE", "inf")]) > open(&[]));
+    }
+}
+
+pub fn a_missing_library_is_named() {
+    let builder = Builder::new().set("UCC_TL_UCP_LIBRARY", "/no/such/libucp.so").unwrap();
+    let error = builder.threads(2, |team| team.barrier().run()).unwrap_err();
+    assert_eq!(error.status(), Status::NoResource);
+    assert!(error.message().contains("/no/such/libucp.so"), "{error}");
+    builder.set("UCC_TLS", "all").unwrap().threads(2, |team| team.barrier().run()).unwrap();
+}
