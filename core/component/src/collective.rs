@@ -1,6 +1,7 @@
 //! One rank's checked view of one collective call.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 
 use crate::{Datatype, MemoryType, Rank, ReduceOp, Span};
 
@@ -185,7 +186,7 @@ impl fmt::Display for Collective<'_> {
 
 /// What the core calls one run of one collective. It is equal on all ranks, and messages match
 /// on it alone. Runs that share a name never overlap on a rank, and match in the order posted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, Eq, serde::Serialize, serde::Deserialize)]
 #[repr(C)]
 pub struct CallName {
     /// The team's incarnation, mixed with the stage and chunk for a part of a graph.
@@ -194,13 +195,45 @@ pub struct CallName {
     pub sequence: u64,
     /// How often a persistent request ran before, wrapping.
     pub round: u16,
+    /// A digest of the arguments of every untagged call on the team, up to this one. It is no part
+    /// of the name: a TL that finds a peer's to differ fails the call with `InvalidParam`.
+    pub history: u16,
+}
+
+impl PartialEq for CallName {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        (self.channel, self.sequence, self.round) == (other.channel, other.sequence, other.round)
+    }
+}
+
+impl Hash for CallName {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.channel, self.sequence, self.round).hash(state);
+    }
+}
+
+impl fmt::Display for CallName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.is_tagged(), self.round) {
+            (true, _) => write!(f, "tag {}", self.sequence as u32),
+            (false, 0) => write!(f, "call {}", self.sequence),
+            (false, round) => write!(f, "call {}, round {round}", self.sequence),
+        }
+    }
 }
 
 impl CallName {
     /// Marks a `sequence` that holds a tag, which several calls may share.
     pub const TAGGED: u64 = 1 << 63;
 
+    /// A name with no history.
+    pub const fn new(channel: u64, sequence: u64, round: u16) -> Self {
+        Self { channel, sequence, round, history: 0 }
+    }
+
     /// Whether the call is named by a tag.
+    #[inline]
     pub const fn is_tagged(&self) -> bool {
         self.sequence & Self::TAGGED != 0
     }

@@ -176,6 +176,7 @@ impl fmt::Display for Datatype {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Scalar(scalar) => scalar.fmt(f),
+            Self::Generic { size: 0, .. } => f.write_str("a generic type"),
             Self::Generic { size, .. } => write!(f, "a generic type of {size} bytes"),
         }
     }

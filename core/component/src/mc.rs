@@ -146,6 +146,11 @@ impl Devices {
         found.ok_or_else(|| error!(NotSupported, "no execution component serves memory type {memory}"))
     }
 
+    /// Whether any memory could be other than host memory.
+    pub fn has_device(&self) -> bool {
+        self.memories[MemoryType::Host as usize + 1..].iter().any(Option::is_some)
+    }
+
     /// The type of the memory at `address`. What no device claims is host memory.
     #[inline]
     pub fn identify(&self, address: usize) -> MemoryType {

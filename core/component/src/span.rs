@@ -84,6 +84,24 @@ impl Span {
         unsafe { ptr::copy_nonoverlapping(self.as_ptr(), bytes.as_mut_ptr(), self.len) }
     }
 
+    /// The `index`-th 8 bytes of a span of host memory, little-endian and padded with zeros.
+    #[inline(always)]
+    pub fn word(self, index: usize) -> u64 {
+        let (start, left) = (self.as_ptr().wrapping_add(8 * index), self.len.saturating_sub(8 * index));
+        // SAFETY: the loan makes the range readable, and each read stays within the `left` bytes.
+        unsafe {
+            let half =
+                |at: usize| u64::from(u32::from_le(start.add(at).cast::<u32>().read_unaligned())) << (8 * at);
+            let byte = |at: usize| u64::from(start.add(at).read()) << (8 * at);
+            match left {
+                8.. => u64::from_le(start.cast::<u64>().read_unaligned()),
+                4.. => half(0) | half(left - 4),
+                1.. => byte(0) | byte(left / 2) | byte(left - 1),
+                0 => 0,
+            }
+        }
+    }
+
     /// Copies `src` into this span, both in host memory. Panics unless the lengths are equal.
     #[inline]
     pub fn copy_from(self, src: Self) {

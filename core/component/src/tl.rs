@@ -131,8 +131,20 @@ pub trait Transport: Send {
         call: &Collective<'_>,
     ) -> Result<()>;
 
+    /// Whether a task on host memory depends on nothing but the addresses of its buffers. If so,
+    /// the core may keep it after the client has finalized it, and post it for an identical call.
+    fn is_reusable(&self) -> bool {
+        false
+    }
+
     /// Starts a task that is not running. After an error no [`Completion`] follows.
     fn post(&mut self, task: TaskId, name: CallName) -> Result<Posted>;
+
+    /// Like `post`, for a caller that has a core to itself and will only wait. The TL may poll this
+    /// one task for some microseconds, which is quicker than a turn through `progress`.
+    fn post_and_linger(&mut self, task: TaskId, name: CallName) -> Result<Posted> {
+        self.post(task, name)
+    }
 
     /// Advances every running task, and appends those that ended.
     fn progress(&mut self, ended: &mut Vec<Completion>) -> Activity;

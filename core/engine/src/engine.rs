@@ -10,14 +10,13 @@ use tutti_component::{
 };
 use tutti_plan::{ALGORITHMS, Params};
 
-use crate::layout::Cut;
+use crate::layout::{Cut, Layout};
 use crate::mailbox::Mailbox;
-use crate::ops::Operands;
 use crate::program::{Program, Recipe};
 use crate::scratch::ScratchPool;
-use crate::task::{Task, Tools};
+use crate::task::{Call, Task};
 use crate::tuning::Tuning;
-use crate::{Fingerprint, Link, Pace};
+use crate::{Fingerprint, Header, Link, Pace};
 
 /// Tasks polled in vain before a sweep, when ranks have cores of their own: some microseconds.
 const PATIENCE: usize = 512;
@@ -25,13 +24,15 @@ const PATIENCE: usize = 512;
 const CROWDED_PATIENCE: usize = 8;
 /// Polls between sweeps while some tasks keep moving and so hide one that is stuck.
 const BUSY_PATIENCE: usize = 1 << 14;
-/// The cache of programs is emptied when it has more than this many and none is in use.
+/// The cache of programs is emptied when it has more than this many.
 const MAX_PROGRAMS: usize = 4096;
+/// Polls of a task whose caller is waiting, before it joins the running ones: some microseconds.
+const LINGER: usize = 256;
 
 struct Team {
     rank: Rank,
     shape: TeamShape,
-    peers: Box<[PeerId]>,
+    peers: Arc<[PeerId]>,
     can_pull: bool,
     tuning: Arc<Tuning>,
 }
@@ -42,13 +43,10 @@ pub struct Engine<L> {
     devices: Devices,
     teams: Vec<Option<Team>>,
     tunings: Vec<Arc<Tuning>>,
-    tasks: Vec<Task>,
-    live_tasks: usize,
+    tasks: Vec<Option<Task>>,
     running: Vec<TaskId>,
-    programs: Vec<Program>,
-    recipes: FxHashMap<Recipe, usize>,
+    programs: FxHashMap<Recipe, Arc<Program>>,
     scratch: ScratchPool,
-    operands: Operands,
     /// The last number given to a witness. It starts at random, so no other process has the same.
     witnessed: u64,
     patience: usize,
@@ -66,12 +64,9 @@ impl<L: Link> Engine<L> {
             teams: Vec::new(),
             tunings: Vec::new(),
             tasks: Vec::new(),
-            live_tasks: 0,
             running: Vec::new(),
-            programs: Vec::new(),
-            recipes: FxHashMap::default(),
+            programs: FxHashMap::default(),
             scratch: ScratchPool::default(),
-            operands: Operands::default(),
             witnessed: setup.endpoint >> 1,
             patience: PATIENCE,
             waited: 0,
@@ -79,45 +74,35 @@ impl<L: Link> Engine<L> {
         })
     }
 
-    #[cold]
-    fn compile(&mut self, recipe: Recipe) -> usize {
-        if self.programs.len() > MAX_PROGRAMS && self.live_tasks == 0 {
-            self.programs.clear();
-            self.recipes.clear();
+    /// Starts a task, and polls it up to `polls` times.
+    #[inline(always)]
+    fn start(&mut self, id: TaskId, name: CallName, mut polls: usize) -> Result<Posted> {
+        self.mailbox.check_unused(name)?;
+        let task = task(&mut self.tasks, id);
+        if task.lane_bytes > 0 {
+            task.scratch = Some(self.scratch.take(
+                &self.devices,
+                task.call.memory,
+                task.lane_bytes * task.call.window,
+            )?);
         }
-        self.programs.push(Program::compile(recipe));
-        self.recipes.insert(recipe, self.programs.len() - 1);
-        self.programs.len() - 1
-    }
-
-    /// Advances a running task, and gives its outcome if it has ended.
-    #[inline]
-    fn advance(&mut self, id: TaskId, has_moved: &mut bool) -> Option<Result<()>> {
-        let task = &mut self.tasks[id as usize];
-        let mut tools = Tools {
-            mailbox: &mut self.mailbox,
-            executor: self.devices.executors[task.call.memory as usize].as_deref().expect("init checked it"),
-            program: &self.programs[task.call.program],
-            peers: &team(&self.teams, task.call.team).peers,
-            operands: &mut self.operands,
-            has_moved: false,
-        };
-        let mut is_complete = false;
-        if task.failure.is_none() {
-            match task.advance(id, &mut tools) {
-                Ok(finished) => is_complete = finished,
-                Err(error) => task.fail(id, error, tools.mailbox),
+        if let Some(witness) = &task.call.witness {
+            self.witnessed += 1;
+            witness.span().slice(0, 8).write(&self.witnessed.to_ne_bytes());
+        }
+        task.rewind(id, name);
+        loop {
+            if let Some(outcome) = advance(task, &mut self.mailbox, &mut self.scratch) {
+                return outcome.map(|()| Posted::Complete);
             }
+            polls -= 1;
+            if polls == 0 || task.call.layout.segments > 1 {
+                self.running.push(id);
+                self.waited = 0;
+                return Ok(Posted::Running);
+            }
+            self.mailbox.link.poll();
         }
-        *has_moved |= tools.has_moved;
-        if !(is_complete || task.failure.is_some() && task.is_quiet(id, &mut tools)) {
-            return None;
-        }
-        self.mailbox.retire(task.call.name);
-        if let Some(scratch) = task.scratch.take() {
-            self.scratch.give_back(task.call.memory, scratch);
-        }
-        Some(task.failure.take().map_or(Ok(()), Err))
     }
 
     /// Unblocks peers whose messages nothing here is taking yet, and says whether any moved.
@@ -125,19 +110,50 @@ impl<L: Link> Engine<L> {
     fn sweep(&mut self) -> bool {
         let has_moved = self.mailbox.sweep();
         for &id in &self.running {
-            let call = &self.tasks[id as usize].call;
-            let peers = &team(&self.teams, call.team).peers;
-            for &rank in &self.programs[call.program].senders {
-                self.mailbox.invite(peers[rank as usize], call.name);
+            let call = &task(&mut self.tasks, id).call;
+            for &rank in &call.program.senders {
+                self.mailbox.invite(call.peers[rank as usize], call.name);
             }
         }
         has_moved
     }
 }
 
+#[inline(always)]
+fn task(tasks: &mut [Option<Task>], id: TaskId) -> &mut Task {
+    tasks[id as usize].as_mut().expect("init came first")
+}
+
+/// Advances a running task, and gives its outcome if it has ended.
+#[inline(always)]
+fn advance<L: Link>(
+    task: &mut Task,
+    mailbox: &mut Mailbox<L>,
+    scratch: &mut ScratchPool,
+) -> Option<Result<()>> {
+    if task.failure.is_none() {
+        match task.advance(mailbox) {
+            Ok(true) => {}
+            Ok(false) => return None,
+            Err(error) => task.fail(error, mailbox),
+        }
+    }
+    if task.failure.is_some() && !task.is_quiet(&mut mailbox.link) {
+        return None;
+    }
+    mailbox.retire(&task.call.name);
+    if task.scratch.is_some() {
+        scratch.give_back(task.call.memory, task.scratch.take()?);
+    }
+    Some(task.failure.take().map_or(Ok(()), Err))
+}
+
+/// Points `held` at `wanted`, sparing the atomic counts when it does so already.
 #[inline]
-fn team(teams: &[Option<Team>], id: TeamId) -> &Team {
-    teams[id as usize].as_ref().expect("a team outlives its tasks")
+fn share<T: ?Sized>(held: &mut Arc<T>, wanted: &Arc<T>) {
+    if !Arc::ptr_eq(held, wanted) {
+        *held = wanted.clone();
+    }
 }
 
 impl<L: Link> Transport for Engine<L> {
@@ -190,83 +206,88 @@ impl<L: Link> Transport for Engine<L> {
         algorithm: AlgorithmId,
         call: &Collective<'_>,
     ) -> Result<()> {
-        let Team { rank, shape, can_pull, ref tuning, .. } = *team(&self.teams, team_id);
-        let memory = call.memory();
-        self.devices.executor(memory)?;
+        let team = self.teams[team_id as usize].as_ref().expect("the core names only teams that it made");
+        let Team { rank, shape, can_pull, ref tuning, ref peers } = *team;
+        let (memory, max_message) = (call.memory(), self.mailbox.link.max_message());
+        let executor = self.devices.executor(memory)?;
         let is_pulling = can_pull && ALGORITHMS[algorithm as usize].single_copy;
         let mut pace = L::pace(&shape, call, is_pulling);
         pace.window = pace.window.max(self.mailbox.link.min_window().min(Pace::CREDIT));
         let (radix, mut pace) = tuning.adjust(algorithm, call, pace);
         if !is_pulling {
-            pace.segment = pace.segment.min(self.mailbox.link.max_message());
+            pace.segment = pace.segment.min(max_message);
         }
         let streams = memory == MemoryType::Host && tuning.outgrows_cache(call, &shape);
         let params = Params { rank, size: shape.size, root: call.root, radix, in_place: call.in_place };
         let recipe = Recipe { params, algorithm, is_staged: memory != MemoryType::Host, is_pulling };
-        let index = self.recipes.get(&recipe).copied().unwrap_or_else(|| self.compile(recipe));
-        let program = &self.programs[index];
+        if self.programs.len() > MAX_PROGRAMS {
+            self.programs.clear();
+        }
+        let program = &*self.programs.entry(recipe).or_insert_with(|| Arc::new(Program::compile(recipe)));
 
         if id as usize >= self.tasks.len() {
-            self.tasks.resize_with(id as usize + 1, Task::default);
+            self.tasks.resize_with(id as usize + 1, || None);
         }
-        let Task { call: bound, lane_bytes, .. } = &mut self.tasks[id as usize];
+        // A task is overwritten in place, so that its lists keep their memory.
+        let Task { call: bound, lane_bytes, is_resolved, .. } =
+            self.tasks[id as usize].get_or_insert_with(|| {
+                Task::new(Call {
+                    program: program.clone(),
+                    executor: executor.clone(),
+                    peers: peers.clone(),
+                    layout: Layout::default(),
+                    datatype: call.datatype,
+                    op: call.op,
+                    memory,
+                    fingerprint: Fingerprint::default(),
+                    has_private_counts: false,
+                    final_store: Store::Cached,
+                    max_message,
+                    window: 1,
+                    name: CallName::default(),
+                    stamp: Header::default(),
+                    witness: None,
+                })
+            });
         if is_pulling && bound.witness.is_none() {
             bound.witness = Some(HostBuffer::new(64)?);
         }
+        share(&mut bound.program, program);
+        share(&mut bound.executor, executor);
+        share(&mut bound.peers, peers);
         let piece = if program.bundle == 1 { pace.segment } else { pace.segment / program.bundle as usize };
         bound.layout.bind(call, Cut { ranks: shape.size, blocks: program.blocks, piece });
-        (bound.team, bound.rank, bound.program) = (team_id, rank, index);
         (bound.datatype, bound.op, bound.memory) = (call.datatype, call.op, memory);
         bound.fingerprint = Fingerprint::new(call, algorithm);
         bound.has_private_counts = call.kind.has_private_counts();
         bound.final_store = if streams { Store::Streaming } else { Store::Cached };
         bound.window = pace.window.min(bound.layout.segments);
         *lane_bytes = (program.slots as usize * bound.layout.piece).next_multiple_of(64);
-        self.live_tasks += 1;
+        *is_resolved = false;
         Ok(())
     }
 
+    fn is_reusable(&self) -> bool {
+        true
+    }
+
     fn post(&mut self, id: TaskId, name: CallName) -> Result<Posted> {
-        self.mailbox.check_unused(name)?;
-        let task = &mut self.tasks[id as usize];
-        task.rewind(name);
-        if task.lane_bytes > 0 {
-            task.scratch = Some(self.scratch.take(
-                &self.devices,
-                task.call.memory,
-                task.lane_bytes * task.call.window,
-            )?);
-        }
-        if let Some(witness) = &task.call.witness {
-            self.witnessed += 1;
-            witness.span().slice(0, 8).write(&self.witnessed.to_ne_bytes());
-        }
-        match self.advance(id, &mut false) {
-            Some(outcome) => outcome.map(|()| Posted::Complete),
-            None => {
-                self.running.push(id);
-                self.waited = 0;
-                Ok(Posted::Running)
-            }
-        }
+        self.start(id, name, 1)
+    }
+
+    fn post_and_linger(&mut self, id: TaskId, name: CallName) -> Result<Posted> {
+        self.start(id, name, LINGER)
     }
 
     fn progress(&mut self, ended: &mut Vec<Completion>) -> Activity {
-        let mut has_moved = self.mailbox.link.poll() == Activity::Moved;
-        let mut kept = 0;
-        for position in 0..self.running.len() {
-            let task = self.running[position];
-            match self.advance(task, &mut has_moved) {
-                Some(outcome) => ended.push(Completion { task, error: outcome.err() }),
-                None => {
-                    self.running[kept] = task;
-                    kept += 1;
-                }
-            }
-        }
-        self.running.truncate(kept);
-        self.waited = if has_moved { 0 } else { self.waited + kept };
-        self.polls += kept;
+        self.mailbox.has_moved = self.mailbox.link.poll() == Activity::Moved;
+        self.running.retain(|&id| {
+            let outcome = advance(task(&mut self.tasks, id), &mut self.mailbox, &mut self.scratch);
+            outcome.map(|outcome| ended.push(Completion { task: id, error: outcome.err() })).is_none()
+        });
+        let mut has_moved = self.mailbox.has_moved;
+        self.waited = if has_moved { 0 } else { self.waited + self.running.len() };
+        self.polls += self.running.len();
         if self.waited > self.patience || self.polls > BUSY_PATIENCE {
             (self.waited, self.polls) = (0, 0);
             has_moved |= self.sweep();
@@ -275,10 +296,8 @@ impl<L: Link> Transport for Engine<L> {
     }
 
     fn abort(&mut self, id: TaskId, reason: Error) {
-        self.tasks[id as usize].fail(id, reason, &mut self.mailbox);
+        task(&mut self.tasks, id).fail(reason, &mut self.mailbox);
     }
 
-    fn finalize(&mut self, _: TaskId) {
-        self.live_tasks -= 1;
-    }
+    fn finalize(&mut self, _: TaskId) {}
 }

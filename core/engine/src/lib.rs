@@ -1,20 +1,21 @@
 //! Runs plans over any point-to-point [`Link`], which makes a link into a whole transport layer.
 //!
-//! A plan is compiled into a `program`, a `layout` binds its blocks to the call's memory, and a
-//! `task` runs the program once for each segment, with a few segments in flight. The engine never
-//! dereferences a user's buffer: the EC copies and reduces, and links see only host memory.
+//! A plan is compiled into a `program`, and a `layout` binds its blocks to the call's memory. For
+//! each segment of the data, a `task` resolves the two into a `script` and runs it in a `lane`, with
+//! a few lanes in flight. The engine never dereferences device memory: links see only host memory.
 
 #![forbid(unsafe_code)]
 
 mod defaults;
 mod engine;
+mod lane;
 mod layout;
 mod link;
 mod mailbox;
 mod message;
-mod ops;
 mod program;
 mod scratch;
+mod script;
 mod task;
 mod tuning;
 

@@ -94,7 +94,7 @@ pub trait Link: Send + 'static {
 
     /// Like `find`, but the link may write the data straight to the concatenation of `dst`, under
     /// `loan`, provided that the whole header equals `expected` and the lengths agree.
-    #[inline]
+    #[inline(always)]
     fn receive(&mut self, from: PeerId, expected: &Header, _dst: &[Span], _loan: Loan) -> Result<Received> {
         Ok(self.find(from, &expected.key)?.map_or(Received::Nothing, Received::Lent))
     }

@@ -55,6 +55,8 @@ fn digest(name: CallName) -> u64 {
 
 pub(crate) struct Mailbox<L> {
     pub link: L,
+    /// Set whenever a task gets anything done.
+    pub has_moved: bool,
     peers: Vec<PeerState>,
     stored: FxHashMap<(PeerId, Key), VecDeque<Stored>>,
     /// The number of peers that have asked this rank to pause.
@@ -67,7 +69,7 @@ pub(crate) struct Mailbox<L> {
 impl<L: Link> Mailbox<L> {
     pub fn new(link: L) -> Self {
         let (stored, abandoned) = Default::default();
-        Self { link, peers: Vec::new(), stored, pausers: 0, abandoned, senders: Vec::new() }
+        Self { link, has_moved: false, peers: Vec::new(), stored, pausers: 0, abandoned, senders: Vec::new() }
     }
 
     pub fn meet(&mut self, peer: PeerId) {
@@ -75,9 +77,9 @@ impl<L: Link> Mailbox<L> {
     }
 
     /// Like [`Link::send`], but holds back from peers that have asked for a pause.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, to: &[PeerId], header: &Header, data: &[Span], loan: Loan) -> Result<usize> {
-        let willing = if self.pausers == 0 { to.len() } else { self.count_willing(to, header) };
+        let willing = if self.pausers == 0 { to.len() } else { self.count_willing(to, header.key) };
         let sent = if willing == 0 { 0 } else { self.link.send(&to[..willing], header, data, loan)? };
         if sent == 0 {
             // A rank that only sends would otherwise never hear that it is too far ahead.
@@ -87,58 +89,54 @@ impl<L: Link> Mailbox<L> {
     }
 
     #[cold]
-    fn count_willing(&self, to: &[PeerId], header: &Header) -> usize {
-        let call = digest(header.key.name());
+    fn count_willing(&self, to: &[PeerId], key: Key) -> usize {
+        let call = digest(key.name());
         let is_willing = |&&peer: &&PeerId| {
             self.peers[peer as usize].permitted.as_ref().is_none_or(|calls| calls.contains(&call))
         };
         to.iter().take_while(is_willing).count()
     }
 
-    /// Like [`Link::find`], for a message of about `len` bytes.
-    #[inline]
-    pub fn find(&mut self, from: PeerId, key: &Key, len: usize) -> Result<Option<Arrival>> {
-        match self.find_stored(from, key, len)? {
-            None => self.link.find(from, key),
-            stored => Ok(stored),
+    /// Like [`Link::find`].
+    #[inline(always)]
+    pub fn find(&mut self, from: PeerId, key: &Key) -> Result<Option<Arrival>> {
+        if !self.stored.is_empty()
+            && let Some(stored) = self.find_stored(from, *key)
+        {
+            return Ok(Some(stored));
         }
+        self.link.find(from, key)
     }
 
-    /// Like [`Link::receive`], for a message of `len` bytes.
-    #[inline]
-    pub fn receive(
-        &mut self,
-        from: PeerId,
-        expected: &Header,
-        dst: &[Span],
-        len: usize,
-        loan: Loan,
-    ) -> Result<Received> {
-        match self.find_stored(from, &expected.key, len)? {
-            None => self.link.receive(from, expected, dst, loan),
-            Some(stored) => Ok(Received::Lent(stored)),
+    /// Like [`Link::receive`].
+    #[inline(always)]
+    pub fn receive(&mut self, from: PeerId, expected: &Header, dst: &[Span], loan: Loan) -> Result<Received> {
+        if !self.stored.is_empty()
+            && let Some(stored) = self.find_stored(from, expected.key)
+        {
+            return Ok(Received::Lent(stored));
         }
+        self.link.receive(from, expected, dst, loan)
     }
 
-    #[inline]
-    fn find_stored(&mut self, from: PeerId, key: &Key, len: usize) -> Result<Option<Arrival>> {
-        if len > self.link.max_message() {
-            self.reassemble(from, key, len)?;
-        }
-        if self.peers[from as usize].stored == 0 {
-            return Ok(None);
-        }
-        let oldest = self.stored.get(&(from, *key)).and_then(VecDeque::front);
-        Ok(oldest.map(|stored| Arrival { header: stored.header, data: stored.data.span(), handle: STORED }))
+    #[inline(never)]
+    fn find_stored(&self, from: PeerId, key: Key) -> Option<Arrival> {
+        let oldest = self.stored.get(&(from, key))?.front()?;
+        Some(Arrival { header: oldest.header, data: oldest.data.span(), handle: STORED })
     }
 
-    #[inline]
-    pub fn release(&mut self, from: PeerId, arrival: &Arrival) {
-        if arrival.handle == STORED {
-            self.unstore(from, arrival.header.key);
+    #[inline(always)]
+    pub fn release(&mut self, from: PeerId, key: &Key, handle: u64) {
+        if handle == STORED {
+            self.discard(from, *key);
         } else {
-            self.link.release(from, arrival.handle);
+            self.link.release(from, handle);
         }
+    }
+
+    #[inline(never)]
+    fn discard(&mut self, from: PeerId, key: Key) {
+        self.unstore(from, key);
     }
 
     fn store(&mut self, from: PeerId, message: Stored) {
@@ -173,7 +171,7 @@ impl<L: Link> Mailbox<L> {
 
     /// Joins the fragments of an overlong message, once all are here.
     #[cold]
-    fn reassemble(&mut self, from: PeerId, key: &Key, len: usize) -> Result<()> {
+    pub fn reassemble(&mut self, from: PeerId, key: &Key, len: usize) -> Result<()> {
         let fragment_key = key.with_kind(Kind::Fragment);
         while let Some(fragment) = self.link.find(from, &fragment_key)? {
             self.evict(from, fragment)?;
@@ -238,6 +236,7 @@ impl<L: Link> Mailbox<L> {
         self.link.send(&[peer], &header, &[], NO_LOAN) == Ok(1)
     }
 
+    #[inline(never)]
     fn obey(&mut self, from: PeerId) -> Result<()> {
         while let Some(order) = self.link.find(from, &Key::CONTROL)? {
             self.evict(from, order)?;
@@ -257,13 +256,18 @@ impl<L: Link> Mailbox<L> {
     }
 
     /// Forgets the permits of a call that has ended. A tag's permits stay for its next call.
-    #[inline]
-    pub fn retire(&mut self, name: CallName) {
-        if (self.pausers > 0 || !self.stored.is_empty()) && !name.is_tagged() {
-            for state in &mut self.peers {
-                for calls in [&mut state.allowed, &mut state.permitted].into_iter().flatten() {
-                    calls.remove(&digest(name));
-                }
+    #[inline(always)]
+    pub fn retire(&mut self, name: &CallName) {
+        if self.pausers > 0 || !self.stored.is_empty() {
+            self.forget_permits(*name);
+        }
+    }
+
+    #[cold]
+    fn forget_permits(&mut self, name: CallName) {
+        for state in self.peers.iter_mut().filter(|_| !name.is_tagged()) {
+            for calls in [&mut state.allowed, &mut state.permitted].into_iter().flatten() {
+                calls.remove(&digest(name));
             }
         }
     }

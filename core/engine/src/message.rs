@@ -30,39 +30,32 @@ pub(crate) enum Kind {
 pub struct Key {
     channel: u64,
     sequence: u64,
-    segment: u32,
-    round: u16,
-    kind: u16,
+    /// From the lowest bit: segment 32, round 16, kind 16. The segment may wrap, since only a few
+    /// are ever in flight. Fields are whole words so that no load has to wait for narrower stores.
+    part: u64,
 }
 
 impl Key {
-    pub(crate) const CONTROL: Self =
-        Self::new(CallName { channel: 0, sequence: 0, round: 0 }, 0, Kind::Control);
-
-    /// The segment number may wrap, since only a few segments are ever in flight.
-    #[inline]
-    pub(crate) const fn new(name: CallName, segment: usize, kind: Kind) -> Self {
-        let CallName { channel, sequence, round } = name;
-        Self { channel, sequence, segment: segment as u32, round, kind: kind as u16 }
-    }
+    pub(crate) const CONTROL: Self = Self { channel: 0, sequence: 0, part: (Kind::Control as u64) << 48 };
 
     pub(crate) fn name(&self) -> CallName {
-        CallName { channel: self.channel, sequence: self.sequence, round: self.round }
+        CallName::new(self.channel, self.sequence, (self.part >> 32) as u16)
     }
 
     pub(crate) fn with_kind(self, kind: Kind) -> Self {
-        Self { kind: kind as u16, ..self }
+        Self { part: self.part << 16 >> 16 | (kind as u64) << 48, ..self }
     }
 
     /// Whether it names flow control, which has no data and which the receiver may never read.
     #[inline]
     pub fn is_control(&self) -> bool {
-        self.kind == Kind::Control as u16
+        self.part >> 48 == Kind::Control as u64
     }
 
     /// The number of the message's segment. A link may spread segments over its channels by it.
+    #[inline]
     pub fn segment(&self) -> u32 {
-        self.segment
+        self.part as u32
     }
 }
 
@@ -70,17 +63,16 @@ impl Key {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Fingerprint {
-    /// The call's size; where counts are private, that of the block between these two ranks.
-    pub(crate) bytes: u64,
-    root: Rank,
-    /// The row of the algorithm table, which also tells the collective.
-    algorithm: AlgorithmId,
-    datatype: u8,
-    op: u8,
+    /// The call's size in 48 bits, under [`CallName::history`]. Where counts are private, the size
+    /// is that of the block between these two ranks.
+    size: u64,
+    /// From the lowest bit: root 32, row of the algorithm table 16, datatype 8, operation 8.
+    rest: u64,
 }
 
 impl Fingerprint {
     const GENERIC: u8 = u8::MAX;
+    const BYTES: u64 = (1 << 48) - 1;
 
     #[inline]
     pub(crate) fn new(call: &Collective<'_>, algorithm: AlgorithmId) -> Self {
@@ -88,29 +80,43 @@ impl Fingerprint {
             Some(scalar) => (scalar as u8, call.op as u8),
             None => (Self::GENERIC, (call.datatype.size() % 251) as u8),
         };
-        Self { bytes: call.bytes as u64, root: call.root, algorithm, datatype, op }
+        let rest = u64::from(call.root)
+            | u64::from(algorithm) << 32
+            | u64::from(datatype) << 48
+            | u64::from(op) << 56;
+        Self { size: 0, rest }.with_bytes(call.bytes)
+    }
+
+    #[inline]
+    pub(crate) fn with_bytes(self, bytes: usize) -> Self {
+        Self { size: bytes as u64 & Self::BYTES, ..self }
+    }
+
+    /// Whether the two differ in nothing but their history.
+    pub(crate) fn has_arguments_of(&self, other: &Self) -> bool {
+        self.rest == other.rest && (self.size ^ other.size) & Self::BYTES == 0
     }
 }
 
 impl fmt::Display for Fingerprint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(row) = ALGORITHMS.get(self.algorithm as usize) else {
+        let Some(row) = ALGORITHMS.get((self.rest >> 32) as u16 as usize) else {
             return f.write_str("an unknown call");
         };
-        let kind: CollType = row.info.collective;
+        let (kind, bytes): (CollType, _) = (row.info.collective, self.size & Self::BYTES);
         write!(f, "{kind}")?;
         if kind.has_private_counts() {
-            write!(f, " with {} bytes between the two", self.bytes)?;
+            write!(f, " with {bytes} bytes between the two")?;
         } else if !kind.is_signal() {
-            write!(f, " of {} bytes", self.bytes)?;
+            write!(f, " of {bytes} bytes")?;
         }
-        match (Scalar::from_repr(self.datatype), ReduceOp::from_repr(self.op)) {
+        match (Scalar::from_repr((self.rest >> 48) as u8), ReduceOp::from_repr((self.rest >> 56) as u8)) {
             _ if !kind.reduces() => {}
             (Some(scalar), Some(op)) => write!(f, " ({op} of {scalar})")?,
             _ => f.write_str(" (of a generic type)")?,
         }
         if kind.is_rooted() {
-            write!(f, " with root {}", self.root)?;
+            write!(f, " with root {}", self.rest as Rank)?;
         }
         write!(f, " by algorithm {}", row.info.name)
     }
@@ -124,4 +130,27 @@ pub struct Header {
     pub key: Key,
     /// What it is checked against.
     pub fingerprint: Fingerprint,
+}
+
+impl Header {
+    /// The part of a header that is the same in every run of a task.
+    #[inline]
+    pub(crate) fn unnamed(segment: usize, kind: Kind, fingerprint: Fingerprint) -> Self {
+        Self { key: Key { part: u64::from(segment as u32), ..Key::default() }.with_kind(kind), fingerprint }
+    }
+
+    /// The part that is the same in every message of a run.
+    #[inline]
+    pub(crate) fn stamp(CallName { channel, sequence, round, history }: CallName) -> Self {
+        let fingerprint = Fingerprint { size: u64::from(history) << 48, rest: 0 };
+        Self { key: Key { channel, sequence, part: u64::from(round) << 32 }, fingerprint }
+    }
+
+    /// Both parts together.
+    #[inline]
+    pub(crate) fn named(&self, stamp: &Self) -> Self {
+        let fingerprint =
+            Fingerprint { size: self.fingerprint.size | stamp.fingerprint.size, ..self.fingerprint };
+        Self { key: Key { part: self.key.part | stamp.key.part, ..stamp.key }, fingerprint }
+    }
 }

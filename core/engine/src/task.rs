@@ -1,21 +1,27 @@
 //! One collective: its program, run over each of its segments in turn.
 
+use std::sync::Arc;
+
 use tutti_component::{
-    Allocation, CallName, Datatype, Error, Executor, HostBuffer, MemoryType, PeerId, Rank, ReduceOp, Result,
-    Span, Store, TaskId, TeamId, Ticket,
+    Allocation, CallName, Datatype, Error, Executor, HostBuffer, MemoryType, PeerId, ReduceOp, Result, Span,
+    Store, TaskId, Ticket,
 };
 
+use crate::lane::{Cursor, Lane};
 use crate::layout::Layout;
 use crate::mailbox::Mailbox;
-use crate::ops::{Operands, SegmentRun};
-use crate::program::{Instruction, Program};
-use crate::{Fingerprint, Link, Loan, Pace};
+use crate::program::Program;
+use crate::{Fingerprint, Header, Link, Loan};
 
-/// What a task knows from init on.
+/// The most segments that a task finishes in one turn, so that others and the deadline get theirs.
+const TURN: usize = 64;
+
+/// What a task knows from init on, and the name of its current run.
 pub(crate) struct Call {
-    pub team: TeamId,
-    pub rank: Rank,
-    pub program: usize,
+    pub program: Arc<Program>,
+    pub executor: Arc<dyn Executor>,
+    /// The peer behind each rank.
+    pub peers: Arc<[PeerId]>,
     pub layout: Layout,
     pub datatype: Datatype,
     pub op: ReduceOp,
@@ -23,118 +29,108 @@ pub(crate) struct Call {
     pub fingerprint: Fingerprint,
     pub has_private_counts: bool,
     pub final_store: Store,
+    pub max_message: usize,
+    /// The segments in flight.
     pub window: usize,
     pub name: CallName,
+    /// The name as it goes into headers.
+    pub stamp: Header,
     /// While it holds a fresh number, the memory that this task offered may be read.
     pub witness: Option<HostBuffer>,
 }
 
-/// How far one segment has got.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Cursor {
-    /// The next instruction.
-    pub step: u32,
-    /// Within it, how many ranks have been sent to or have been heard from.
-    pub peers_done: u32,
-    /// Within an overlong message, the bytes already sent to the next rank.
-    pub bytes_done: usize,
-    pub is_placing: bool,
-    /// Device work that must finish before the next instruction.
-    pub pending: Ticket,
+impl Call {
+    #[cold]
+    pub fn rank_of(&self, peer: PeerId) -> usize {
+        self.peers.iter().position(|&member| member == peer).expect("a task talks only to its team")
+    }
 }
 
 pub(crate) struct Task {
     pub call: Call,
     pub scratch: Option<Allocation>,
-    /// The scratch of one segment.
+    /// The scratch of one lane.
     pub lane_bytes: usize,
     /// Set once the task has failed and is waiting for its memory to be left alone.
     pub failure: Option<Error>,
+    /// The first lane's script is that of a task of one segment and no scratch, and still holds.
+    pub is_resolved: bool,
     /// The first unfinished segment.
     oldest: usize,
     /// The lane that it runs in. The next segments take the next lanes, round the window.
     oldest_lane: usize,
-    lanes: [Cursor; Pace::CREDIT],
+    lanes: Vec<Lane>,
 }
 
-/// What a task works with.
-pub(crate) struct Tools<'a, L> {
-    pub mailbox: &'a mut Mailbox<L>,
-    pub executor: &'a dyn Executor,
-    pub program: &'a Program,
-    /// The peer behind each rank.
-    pub peers: &'a [PeerId],
-    pub operands: &'a mut Operands,
-    /// Set whenever anything happens.
-    pub has_moved: bool,
-}
-
-fn loan(task: TaskId, lane: usize) -> Loan {
-    Loan::from(task) << 8 | lane as Loan
-}
-
-impl Default for Task {
-    fn default() -> Self {
-        let call = Call {
-            team: 0,
-            rank: 0,
-            program: 0,
-            layout: Layout::default(),
-            datatype: Datatype::BYTES,
-            op: ReduceOp::Sum,
-            memory: MemoryType::Host,
-            fingerprint: Fingerprint::default(),
-            has_private_counts: false,
-            final_store: Store::Cached,
-            window: 1,
-            name: CallName::default(),
-            witness: None,
-        };
+impl Task {
+    pub fn new(call: Call) -> Self {
         Self {
             call,
             scratch: None,
             lane_bytes: 0,
             failure: None,
+            is_resolved: false,
             oldest: 0,
             oldest_lane: 0,
-            lanes: Default::default(),
+            lanes: Vec::new(),
         }
     }
-}
 
-impl Task {
-    #[inline]
-    pub fn rewind(&mut self, name: CallName) {
-        (self.call.name, self.oldest, self.oldest_lane) = (name, 0, 0);
-        self.lanes[0] = Cursor::default();
-        if self.call.window > 1 {
-            self.lanes = Default::default();
+    /// Goes back to the start, for a run called `name`.
+    #[inline(always)]
+    pub fn rewind(&mut self, id: TaskId, name: CallName) {
+        (self.call.name, self.call.stamp) = (name, Header::stamp(name));
+        if self.is_resolved {
+            self.lanes[0].cursor = Cursor::default();
+        } else {
+            self.open_lanes(id);
         }
+    }
+
+    #[inline(never)]
+    fn open_lanes(&mut self, id: TaskId) {
+        for lane in self.lanes.len()..self.call.window {
+            self.lanes.push(Lane { loan: Loan::from(id) << 8 | lane as Loan, ..Lane::default() });
+        }
+        (self.oldest, self.oldest_lane) = (0, 0);
+        (0..self.call.window).for_each(|lane| self.begin(lane, lane));
+        self.is_resolved = self.call.layout.segments == 1 && self.lane_bytes == 0;
+    }
+
+    fn begin(&mut self, segment: usize, lane: usize) {
+        let scratch = self.scratch.as_ref();
+        let scratch =
+            scratch.map_or(Span::EMPTY, |all| all.span().slice(lane * self.lane_bytes, self.lane_bytes));
+        self.lanes[lane].script.resolve(&self.call, segment, scratch);
+        self.lanes[lane].cursor = Cursor::default();
     }
 
     /// Runs as far as it can without waiting, and says whether the task is complete.
-    #[inline]
-    pub fn advance<L: Link>(&mut self, id: TaskId, tools: &mut Tools<'_, L>) -> Result<bool> {
+    #[inline(always)]
+    pub fn advance<L: Link>(&mut self, mailbox: &mut Mailbox<L>) -> Result<bool> {
+        if self.call.layout.segments == 1 { self.run(0, mailbox) } else { self.advance_pipeline(mailbox) }
+    }
+
+    #[inline(never)]
+    fn run<L: Link>(&mut self, lane: usize, mailbox: &mut Mailbox<L>) -> Result<bool> {
+        self.lanes[lane].run(&self.call, mailbox)
+    }
+
+    #[inline(never)]
+    fn advance_pipeline<L: Link>(&mut self, mailbox: &mut Mailbox<L>) -> Result<bool> {
         let (segments, window) = (self.call.layout.segments, self.call.window);
-        if segments == 1 {
-            return self.run(id, 0, 0, &tools.program.short, tools);
-        }
-        let program = if segments > Pace::CREDIT { &tools.program.long } else { &tools.program.short };
-        // A bounded turn, so that other tasks and the deadline get theirs.
-        for _ in 0..64 {
+        for _ in 0..TURN {
             // Once the oldest is under way, later ones get their sends out before this rank is busy.
-            let is_under_way = self.lanes[self.oldest_lane].step > 0;
+            let is_under_way = self.lanes[self.oldest_lane].cursor.step > 0;
             if is_under_way {
-                self.run_ahead(id, program, tools)?;
+                self.run_ahead(mailbox)?;
             }
-            if !self.run(id, self.oldest, self.oldest_lane, program, tools)? {
-                return if is_under_way {
-                    Ok(false)
-                } else {
-                    self.run_ahead(id, program, tools).map(|()| false)
-                };
+            if !self.run(self.oldest_lane, mailbox)? {
+                return if is_under_way { Ok(false) } else { self.run_ahead(mailbox).map(|()| false) };
             }
-            self.lanes[self.oldest_lane] = Cursor::default();
+            if self.oldest + window < segments {
+                self.begin(self.oldest + window, self.oldest_lane);
+            }
             self.oldest += 1;
             self.oldest_lane = if self.oldest_lane + 1 == window { 0 } else { self.oldest_lane + 1 };
             if self.oldest == segments {
@@ -144,60 +140,34 @@ impl Task {
         Ok(false)
     }
 
-    fn run_ahead<L: Link>(
-        &mut self,
-        id: TaskId,
-        program: &[Instruction],
-        tools: &mut Tools<'_, L>,
-    ) -> Result<()> {
+    fn run_ahead<L: Link>(&mut self, mailbox: &mut Mailbox<L>) -> Result<()> {
         let window = self.call.window;
         for ahead in 1..window.min(self.call.layout.segments - self.oldest) {
             let lane = self.oldest_lane + ahead;
-            self.run(
-                id,
-                self.oldest + ahead,
-                if lane < window { lane } else { lane - window },
-                program,
-                tools,
-            )?;
+            self.run(if lane < window { lane } else { lane - window }, mailbox)?;
         }
         Ok(())
     }
 
-    #[inline]
-    fn run<L: Link>(
-        &mut self,
-        id: TaskId,
-        segment: usize,
-        lane: usize,
-        program: &[Instruction],
-        tools: &mut Tools<'_, L>,
-    ) -> Result<bool> {
-        let scratch = self.scratch.as_ref();
-        let scratch =
-            scratch.map_or(Span::EMPTY, |all| all.span().slice(lane * self.lane_bytes, self.lane_bytes));
-        let (call, cursor) = (&self.call, &mut self.lanes[lane]);
-        SegmentRun { call, cursor, segment, scratch, loan: loan(id, lane), tools }.run(program)
-    }
-
     /// Starts to give up: nothing new is begun, and whatever has the task's memory is told to stop.
-    pub fn fail(&mut self, id: TaskId, reason: Error, mailbox: &mut Mailbox<impl Link>) {
+    #[cold]
+    pub fn fail(&mut self, reason: Error, mailbox: &mut Mailbox<impl Link>) {
         if self.failure.is_none() {
             self.failure = Some(reason);
             if let Some(witness) = &self.call.witness {
                 witness.span().slice(0, 8).write(&[0; 8]);
             }
-            (0..self.call.window).for_each(|lane| mailbox.link.recall(loan(id, lane)));
+            self.lanes[..self.call.window].iter().for_each(|lane| mailbox.link.recall(lane.loan));
             mailbox.abandon(self.call.name);
         }
     }
 
     /// Whether no link or device can touch the memory of this failed task any more.
-    pub fn is_quiet<L: Link>(&self, id: TaskId, tools: &mut Tools<'_, L>) -> bool {
-        (0..self.call.window).all(|lane| {
-            let pending = self.lanes[lane].pending;
-            tools.mailbox.link.holds(loan(id, lane)) != Ok(true)
-                && (pending == Ticket::DONE || tools.executor.is_done(pending) != Ok(false))
+    #[cold]
+    pub fn is_quiet(&self, link: &mut impl Link) -> bool {
+        self.lanes[..self.call.window].iter().all(|Lane { cursor: Cursor { pending, .. }, loan, .. }| {
+            link.holds(*loan) != Ok(true)
+                && (*pending == Ticket::DONE || self.call.executor.is_done(*pending) != Ok(false))
         })
     }
 }

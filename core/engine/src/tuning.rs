@@ -128,7 +128,7 @@ impl Tuning {
                 let segment = cut.size.into_iter().chain(by_count).min().unwrap_or(pace.segment);
                 Pace { segment, window: cut.depth.unwrap_or(pace.window) }
             }
-            Pipeline::On(_) | Pipeline::Off => Pace { segment: usize::MAX, ..pace },
+            Pipeline::On(_) | Pipeline::Off => Pace { segment: 1 << 30, ..pace },
         };
         (radix, pace)
     }

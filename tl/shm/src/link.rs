@@ -1,6 +1,8 @@
 //! Messages over the rings. Short data travels in its cell; longer data in a slot of the pool.
 
-use tutti_component::{Capabilities, Collective, Peer, PeerId, Result, Span, TeamShape, bail, error};
+use tutti_component::{
+    Capabilities, Collective, HostBuffer, Peer, PeerId, Result, Span, TeamShape, bail, error,
+};
 use tutti_engine::{Arrival, Header, Key, Link, Loan, Pace};
 
 use crate::atomic::Ordering::Relaxed;
@@ -41,8 +43,10 @@ struct Pair {
 impl Pair {
     /// Takes back what the peer has finished with. It costs a cache miss, so it waits for a need.
     fn reclaim(&mut self, pool: &mut Pool) {
-        for position in self.producer.reclaim(&self.theirs.lane.lane().finished.0) {
-            match self.held[position as usize % CELLS] {
+        let freed = self.producer.reclaim(&self.theirs.lane.lane().finished.0);
+        let holds_any = self.holdings != [0; 2] || self.is_reserve_busy;
+        for position in if holds_any { freed } else { 0..0 } {
+            match std::mem::replace(&mut self.held[position as usize % CELLS], Held::Nothing) {
                 Held::Nothing => {}
                 Held::Slot(slot) => self.holdings[pool.release(slot)] -= 1,
                 Held::Reserve => self.is_reserve_busy = false,
@@ -62,23 +66,32 @@ impl Pair {
         }
     }
 
+    /// Sends a cell with `data` inside.
+    #[inline(always)]
+    fn push_inline(&mut self, header: &Header, data: Span) {
+        let head: &[u64; HEADER_WORDS] = bytemuck::cast_ref(header);
+        let (cells, words) = (&self.ours.lane().cells, data.len().div_ceil(8));
+        self.producer.push(cells, data.len() as u32, head, words, |index| data.word(index).to_le());
+    }
+
+    /// Sends a cell that points to `len` bytes at `offset`.
     #[inline]
-    fn push(&mut self, header: &Header, len: usize, rest: &[u64], held: Held) {
+    fn push_staged(&mut self, header: &Header, len: usize, offset: u64, held: Held) {
         self.held[self.producer.tail as usize % CELLS] = held;
         let head: &[u64; HEADER_WORDS] = bytemuck::cast_ref(header);
-        self.producer.push(&self.ours.lane().cells, len as u32, head, rest);
+        self.producer.push(&self.ours.lane().cells, len as u32, head, 1, |_| offset);
     }
 
     /// Asks the peer to make room, and returns the number of peers sent to: none.
-    fn refuse(&self) -> Result<usize> {
+    fn refuse(&self) -> usize {
         let blocked_at = &self.ours.lane().blocked_at.0;
         if blocked_at.load(Relaxed) != self.producer.tail {
             blocked_at.store(self.producer.tail, Relaxed);
         }
-        Ok(0)
+        0
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&self, is_wanted: impl Fn(&Cell) -> bool) -> Result<Option<Arrival>> {
         let Theirs { lane, pool, .. } = &self.theirs;
         let Some((handle, len, cell)) = self.consumer.find(&lane.lane().cells, is_wanted) else {
@@ -104,9 +117,11 @@ pub struct ShmLink {
     /// Made once there is a local peer, and so a need.
     pool: Option<Pool>,
     meetings: Meetings,
+    /// Where the parts of a short message are put together.
+    joined: HostBuffer,
 }
 
-#[inline]
+#[inline(always)]
 fn pair(pairs: &mut [Option<Pair>], peer: PeerId) -> &mut Pair {
     pairs[peer as usize].as_mut().expect("the ranks of a team on one node are connected")
 }
@@ -122,7 +137,54 @@ fn concatenate(dst: Span, parts: &[Span]) {
 
 impl ShmLink {
     pub fn new(endpoint: u64, tries_single_copy: bool) -> Result<Self> {
-        Ok(Self { pairs: Vec::new(), pool: None, meetings: Meetings::new(endpoint, tries_single_copy)? })
+        let (meetings, joined) =
+            (Meetings::new(endpoint, tries_single_copy)?, HostBuffer::new(INLINE_BYTES)?);
+        Ok(Self { pairs: Vec::new(), pool: None, meetings, joined })
+    }
+
+    /// Sends what needs a slot, comes in parts, or meets a ring that looks full.
+    #[inline(never)]
+    fn send_slowly(&mut self, to: &[PeerId], header: Header, data: &[Span]) -> usize {
+        let (pairs, pool) = (&mut self.pairs[..], self.pool.as_mut().expect("there is a peer"));
+        let len = data.iter().map(|part| part.len()).sum();
+        let class = (len > INLINE_BYTES).then(|| Pool::class_for(len));
+        let ready = to.iter().take_while(|&&peer| pair(pairs, peer).has_room(pool, class)).count();
+        if ready == 0 {
+            return pair(pairs, to[0]).refuse();
+        }
+        let Some(class) = class else {
+            let joined = self.joined.span().slice(0, len);
+            concatenate(joined, data);
+            to[..ready].iter().for_each(|&peer| pair(pairs, peer).push_inline(&header, joined));
+            return ready;
+        };
+
+        if !pool.has_free(class) {
+            pairs
+                .iter_mut()
+                .flatten()
+                .filter(|pair| pair.holdings[class] > 0)
+                .for_each(|pair| pair.reclaim(pool));
+        }
+        if let Some((slot, offset, memory)) = pool.take(len, ready) {
+            concatenate(memory, data);
+            for &peer in &to[..ready] {
+                let pair = pair(pairs, peer);
+                pair.holdings[class] += 1;
+                pair.push_staged(&header, len, offset, Held::Slot(slot));
+            }
+            return ready;
+        }
+
+        // Whoever holds the pool, one message to this peer depends on this peer alone.
+        let pair = pair(pairs, to[0]);
+        pair.reclaim(pool);
+        if std::mem::replace(&mut pair.is_reserve_busy, true) {
+            return pair.refuse();
+        }
+        concatenate(pair.ours.reserved_slot(), data);
+        pair.push_staged(&header, len, IN_RESERVE, Held::Reserve);
+        1
     }
 }
 
@@ -188,56 +250,23 @@ impl Link for ShmLink {
         defaults::pace(shape, call, is_pulling)
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, to: &[PeerId], header: &Header, data: &[Span], _: Loan) -> Result<usize> {
-        let (pairs, pool) = (&mut self.pairs[..], self.pool.as_mut().expect("there is a peer"));
-        let len = data.iter().map(|part| part.len()).sum();
-        let class = (len > INLINE_BYTES).then(|| Pool::class_for(len));
-        let ready = to.iter().take_while(|&&peer| pair(pairs, peer).has_room(pool, class)).count();
-        if ready == 0 {
-            return pair(pairs, to[0]).refuse();
-        }
-        let Some(class) = class else {
-            let mut words = [0; INLINE_WORDS];
-            let mut rest: &mut [u8] = bytemuck::bytes_of_mut(&mut words);
-            for part in data {
-                part.read(rest.split_off_mut(..part.len()).expect("it fits"));
-            }
-            for &peer in &to[..ready] {
-                pair(pairs, peer).push(header, len, &words[..len.div_ceil(8)], Held::Nothing);
-            }
-            return Ok(ready);
+        let inline = match *data {
+            [] => Span::EMPTY,
+            [only] if only.len() <= INLINE_BYTES => only,
+            _ => return Ok(self.send_slowly(to, *header, data)),
         };
-
-        if !pool.has_free(class) {
-            pairs
-                .iter_mut()
-                .flatten()
-                .filter(|pair| pair.holdings[class] > 0)
-                .for_each(|pair| pair.reclaim(pool));
-        }
-        if let Some((slot, offset, memory)) = pool.take(len, ready) {
-            concatenate(memory, data);
-            for &peer in &to[..ready] {
-                let pair = pair(pairs, peer);
-                pair.holdings[class] += 1;
-                pair.push(header, len, &[offset], Held::Slot(slot));
+        for (sent, &peer) in to.iter().enumerate() {
+            match pair(&mut self.pairs, peer) {
+                pair if !pair.producer.is_full() => pair.push_inline(header, inline),
+                _ => return Ok(sent + self.send_slowly(&to[sent..], *header, data)),
             }
-            return Ok(ready);
         }
-
-        // Whoever holds the pool, one message to this peer depends on this peer alone.
-        let pair = pair(pairs, to[0]);
-        pair.reclaim(pool);
-        if std::mem::replace(&mut pair.is_reserve_busy, true) {
-            return pair.refuse();
-        }
-        concatenate(pair.ours.reserved_slot(), data);
-        pair.push(header, len, &[IN_RESERVE], Held::Reserve);
-        Ok(1)
+        Ok(to.len())
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&mut self, from: PeerId, key: &Key) -> Result<Option<Arrival>> {
         let key: &[u64; 3] = bytemuck::cast_ref(key);
         pair(&mut self.pairs, from)
@@ -248,7 +277,7 @@ impl Link for ShmLink {
         pair(&mut self.pairs, from).find(|_| true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, from: PeerId, handle: u64) {
         let pair = pair(&mut self.pairs, from);
         pair.consumer.finish(handle, &pair.ours.lane().finished.0);

@@ -48,14 +48,22 @@ impl<const N: usize> Producer<N> {
         before..self.reclaimed
     }
 
-    /// Publishes a cell whose body starts with `head` and goes on with `rest`. It must not be full.
-    #[inline]
-    pub fn push(&mut self, cells: &[Cell; N], len: u32, head: &[u64], rest: &[u64]) {
+    /// Publishes a cell whose body is `head`, then `count` words from `rest`. It must not be full.
+    #[inline(always)]
+    pub fn push<const H: usize>(
+        &mut self,
+        cells: &[Cell; N],
+        len: u32,
+        head: &[u64; H],
+        count: usize,
+        rest: impl Fn(usize) -> u64,
+    ) {
         let cell = &cells[self.tail as usize % N];
-        let (first, others) = cell.body.split_at(head.len());
         // The second line goes first, so that the one being polled changes hands only once.
-        others.iter().zip(rest).rev().for_each(|(word, &value)| word.store(value, Relaxed));
-        first.iter().zip(head).for_each(|(word, &value)| word.store(value, Relaxed));
+        for (index, word) in cell.body[H..][..count].iter().enumerate().rev() {
+            word.store(rest(index), Relaxed);
+        }
+        cell.body.iter().zip(head).for_each(|(word, &value)| word.store(value, Relaxed));
         cell.stamp_and_len.store(u64::from(stamp(self.tail)) | u64::from(len) << 32, Release);
         self.tail += 1;
     }
@@ -72,7 +80,7 @@ pub struct Consumer<const N: usize> {
 
 impl<const N: usize> Consumer<N> {
     /// The position, length and cell of the oldest unfinished message that `is_wanted`.
-    #[inline]
+    #[inline(always)]
     pub fn find<'a>(
         &self,
         cells: &'a [Cell; N],
@@ -96,12 +104,14 @@ impl<const N: usize> Consumer<N> {
     /// Finishes with a cell that `find` gave, and with whatever it pointed to.
     #[inline]
     pub fn finish(&mut self, position: u64, finished: &AtomicU64) {
-        self.finished |= 1 << (position - self.head);
-        let leading = self.finished.trailing_ones();
-        if leading > 0 {
+        if position == self.head && self.finished == 0 {
+            self.head += 1;
+        } else {
+            self.finished |= 1 << (position - self.head);
+            let leading = self.finished.trailing_ones();
             self.finished = self.finished.checked_shr(leading).unwrap_or(0);
             self.head += u64::from(leading);
-            finished.store(self.head, Release);
         }
+        finished.store(self.head, Release);
     }
 }

@@ -34,7 +34,7 @@ fn model(order: [u64; 3], waits_for_room: bool) {
                     thread::yield_now();
                 }
                 write(&theirs.slots[message as usize % CELLS], 100 + message);
-                producer.push(&theirs.cells, 7, &[message], &[10 + message]);
+                producer.push(&theirs.cells, 7, &[message], 1, |_| 10 + message);
             }
         });
         let mut consumer = Consumer::<CELLS>::default();

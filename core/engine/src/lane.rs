@@ -1,0 +1,277 @@
+//! Runs one segment's script. Each action returns whether it has finished.
+
+use tutti_component::{Error, PeerId, Reduction, Result, Span, Store, Ticket, bail, error};
+
+use crate::mailbox::Mailbox;
+use crate::message::Kind;
+use crate::script::{Action, Hole, Script, Verb};
+use crate::task::Call;
+use crate::{Arrival, Header, Link, Loan, Received};
+
+/// The sender's address, the witness's address, and the number that the witness holds.
+type OfferBody = [u64; 3];
+
+/// Room for one segment in flight.
+#[derive(Default)]
+pub(crate) struct Lane {
+    pub script: Script,
+    pub cursor: Cursor,
+    pub loan: Loan,
+}
+
+/// How far a segment has got.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Cursor {
+    /// The next action.
+    pub step: usize,
+    /// Within it, how many peers have been sent to or heard from.
+    pub peers_done: usize,
+    /// Within an overlong message, the bytes already sent to the next peer.
+    bytes_done: usize,
+    is_placing: bool,
+    /// Device work that must finish before the next action.
+    pub pending: Ticket,
+}
+
+impl Lane {
+    /// Runs from the cursor until something has to wait, and says whether the segment is complete.
+    #[inline(always)]
+    pub fn run<L: Link>(&mut self, call: &Call, mailbox: &mut Mailbox<L>) -> Result<bool> {
+        let Self { script: Script { actions, spans, peers, holes }, cursor, loan } = self;
+        let mut run = Run { call, mailbox, cursor, loan: *loan };
+        loop {
+            if run.cursor.pending != Ticket::DONE {
+                if !call.executor.is_done(run.cursor.pending)? {
+                    return Ok(false);
+                }
+                run.cursor.pending = Ticket::DONE;
+            }
+            let next = actions.get(run.cursor.step);
+            let needs_loan_back = next.is_none_or(|next| next.overwrites_sent) && !run.cursor.is_placing;
+            if L::BORROWS && needs_loan_back && run.mailbox.link.holds(run.loan)? {
+                return Ok(false);
+            }
+            let Some(action) = next else { return Ok(true) };
+            let (spans, peers) = (&mut spans[action.spans.clone()], &peers[action.peers.clone()]);
+            let has_finished = match action.verb {
+                Verb::Send if action.is_overlong => run.send_fragments(action, peers, spans),
+                Verb::Send => run.send(action, peers, spans),
+                Verb::Receive => run.receive(action, peers[0], spans),
+                Verb::Reduce => run.reduce(action, peers, spans, &mut holes[action.peers.clone()]),
+                Verb::Copy => run.copy(action, spans),
+                Verb::Offer => run.offer(action, peers, spans[0]),
+                Verb::Pull => run.pull(action, peers[0], spans[0]),
+            }?;
+            if !has_finished {
+                return Ok(false);
+            }
+            (run.cursor.step, run.cursor.peers_done) = (run.cursor.step + 1, 0);
+            run.mailbox.has_moved = true;
+        }
+    }
+}
+
+struct Run<'a, L> {
+    call: &'a Call,
+    mailbox: &'a mut Mailbox<L>,
+    cursor: &'a mut Cursor,
+    loan: Loan,
+}
+
+impl<L: Link> Run<'_, L> {
+    #[inline(always)]
+    fn send(&mut self, action: &Action, to: &[PeerId], data: &[Span]) -> Result<bool> {
+        let header = action.header.named(&self.call.stamp);
+        while let rest @ [first, ..] = &to[self.cursor.peers_done..] {
+            match self.mailbox.send(rest, &header, data, self.loan).map_err(self.blame(*first))? {
+                0 => return Ok(false),
+                sent if sent == rest.len() => break,
+                sent => self.cursor.peers_done += sent,
+            }
+            self.mailbox.has_moved = true;
+        }
+        Ok(true)
+    }
+
+    #[cold]
+    fn send_fragments(&mut self, action: &Action, to: &[PeerId], data: &[Span]) -> Result<bool> {
+        let mut header = action.header.named(&self.call.stamp);
+        header.key = header.key.with_kind(Kind::Fragment);
+        while let Some(&peer) = to.get(self.cursor.peers_done) {
+            let (start, mut offset) = (self.cursor.bytes_done, 0);
+            let end = action.len.min(start + self.call.max_message);
+            let clip = |span: &Span| {
+                let (from, until) =
+                    (start.max(offset) - offset, end.clamp(offset, offset + span.len()) - offset);
+                offset += span.len();
+                (from < until).then(|| span.slice(from, until - from))
+            };
+            let fragment: Vec<_> = data.iter().filter_map(clip).collect();
+            if self.mailbox.send(&[peer], &header, &fragment, self.loan).map_err(self.blame(peer))? == 0 {
+                return Ok(false);
+            }
+            self.mailbox.has_moved = true;
+            self.cursor.bytes_done = end % action.len;
+            self.cursor.peers_done += usize::from(end == action.len);
+        }
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, action: &Action, from: PeerId, dst: &[Span]) -> Result<bool> {
+        let expected = action.header.named(&self.call.stamp);
+        if action.is_overlong {
+            self.mailbox.reassemble(from, &expected.key, action.len).map_err(self.blame(from))?;
+        }
+        let received = match L::BORROWS && self.cursor.is_placing {
+            true => self.mailbox.link.receive(from, &expected, dst, self.loan),
+            false => self.mailbox.receive(from, &expected, dst, self.loan),
+        };
+        let received = received.map_err(self.blame(from))?;
+        if L::BORROWS {
+            self.cursor.is_placing = matches!(received, Received::Placing);
+        }
+        let Received::Lent(arrival) = received else { return Ok(matches!(received, Received::Placed)) };
+        self.check(from, &arrival, &expected, action.len)?;
+        let mut offset = 0;
+        for &dst in dst {
+            let src = arrival.data.slice(offset, dst.len());
+            offset += dst.len();
+            // Only host memory is received into, whatever the call's executor is.
+            match action.store {
+                Store::Streaming => _ = self.call.executor.copy(dst, src, Store::Streaming)?,
+                Store::Cached => dst.copy_from(src),
+            }
+        }
+        self.mailbox.release(from, &expected.key, arrival.handle);
+        Ok(true)
+    }
+
+    /// The checked message from `from`, if it has arrived.
+    #[inline(always)]
+    fn find(&mut self, from: PeerId, expected: &Header, len: usize) -> Result<Option<Arrival>> {
+        let Some(arrival) = self.mailbox.find(from, &expected.key).map_err(self.blame(from))? else {
+            return Ok(None);
+        };
+        self.check(from, &arrival, expected, len)?;
+        Ok(Some(arrival))
+    }
+
+    #[inline(always)]
+    fn reduce(
+        &mut self,
+        action: &Action,
+        from: &[PeerId],
+        spans: &mut [Span],
+        holes: &mut [Hole],
+    ) -> Result<bool> {
+        let expected = action.header.named(&self.call.stamp);
+        if action.is_overlong {
+            for &peer in from {
+                self.mailbox.reassemble(peer, &expected.key, action.len).map_err(self.blame(peer))?;
+            }
+        }
+        // While one source is late, the ones before it are not looked up again and again. They
+        // must be in the end, since a sweep may have moved them.
+        let late = self.cursor.peers_done;
+        if late > 0 && self.find(from[late], &expected, action.len)?.is_none() {
+            return Ok(false);
+        }
+        let stride = 1 + action.width as usize;
+        for (index, (&peer, hole)) in from.iter().zip(&mut *holes).enumerate() {
+            let Some(arrival) = self.find(peer, &expected, action.len)? else {
+                self.cursor.peers_done = index;
+                return Ok(false);
+            };
+            hole.handle = arrival.handle;
+            let (mut block, mut offset) = (0, 0);
+            while let Some(len) = spans.get(block).map(|result| result.len()) {
+                spans[block + hole.position] = arrival.data.slice(offset, len);
+                (block, offset) = (block + stride, offset + len);
+            }
+        }
+        let (&Action { divisor, store, .. }, Call { datatype, op, executor, .. }) = (action, self.call);
+        let mut rest = &*spans;
+        while let Some(([dst, sources @ ..], later)) = rest.split_at_checked(stride) {
+            self.cursor.pending =
+                executor.reduce(&Reduction { dst: *dst, sources, datatype, op: *op, divisor, store })?;
+            rest = later;
+        }
+        for (&peer, hole) in from.iter().zip(holes) {
+            self.mailbox.release(peer, &expected.key, hole.handle);
+        }
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn copy(&mut self, action: &Action, spans: &[Span]) -> Result<bool> {
+        for &[dst, src] in spans.as_chunks().0 {
+            self.cursor.pending = self.call.executor.copy(dst, src, action.store)?;
+        }
+        Ok(true)
+    }
+
+    #[inline(never)]
+    fn offer(&mut self, action: &Action, to: &[PeerId], data: Span) -> Result<bool> {
+        let witness = self.call.witness.as_ref().expect("a pulling task has a witness").span();
+        let (number, body) = (witness.slice(0, 8), witness.slice(8, size_of::<OfferBody>()));
+        let words: OfferBody = [data.address() as u64, number.address() as u64, number.word(0)];
+        body.write(bytemuck::bytes_of(&words));
+        self.send(action, to, &[body])
+    }
+
+    #[inline(never)]
+    fn pull(&mut self, action: &Action, from: PeerId, dst: Span) -> Result<bool> {
+        let expected = action.header.named(&self.call.stamp);
+        let Some(offer) = self.find(from, &expected, size_of::<OfferBody>())? else { return Ok(false) };
+        let [address, witness, number]: OfferBody = std::array::from_fn(|index| offer.data.word(index));
+        self.mailbox.release(from, &expected.key, offer.handle);
+        if self.mailbox.link.pull(from, address, dst, witness).map_err(self.blame(from))? != number {
+            bail!(Failed, "rank {} gave up the call before its data had been read", self.call.rank_of(from));
+        }
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn blame(&self, peer: PeerId) -> impl FnOnce(Error) -> Error {
+        move |error| error.during(format_args!("rank {}", self.call.rank_of(peer)))
+    }
+
+    /// Refuses a message that its sender made for a different call than this rank's.
+    #[inline(always)]
+    fn check(&self, from: PeerId, arrival: &Arrival, expected: &Header, len: usize) -> Result<()> {
+        if arrival.header.fingerprint == expected.fingerprint && arrival.data.len() == len {
+            return Ok(());
+        }
+        Err(mismatch(
+            self.call,
+            from,
+            [expected.fingerprint, arrival.header.fingerprint],
+            [len, arrival.data.len()],
+        ))
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn mismatch(
+    call: &Call,
+    from: PeerId,
+    [ours, theirs]: [crate::Fingerprint; 2],
+    [wanted, sent]: [usize; 2],
+) -> Error {
+    let (rank, other) = (call.rank_of(0), call.rank_of(from));
+    if !ours.has_arguments_of(&theirs) {
+        error!(InvalidParam, "mismatched calls: rank {rank} called {ours}, but rank {other} called {theirs}")
+    } else if sent != wanted {
+        error!(
+            InvalidParam,
+            "mismatched counts in {ours}: rank {other} sent {sent} bytes where rank {rank} expects {wanted}"
+        )
+    } else {
+        error!(
+            InvalidParam,
+            "mismatched calls: ranks {rank} and {other} differ in an earlier call on this team, or in the counts of this {ours}"
+        )
+    }
+}
