@@ -115,6 +115,15 @@ unsafe impl Arguments for ClientArguments {
         })
     }
 
+    #[inline(always)]
+    fn digest(&self, which: Which) -> Option<[u64; 3]> {
+        // SAFETY: as in `buffer`.
+        let info = unsafe { (*self.side(which)).info };
+        // The handle of a generic type is an address.
+        let types = info.datatype | u64::from(info.mem_type) << 8;
+        (info.datatype < 256).then_some([info.buffer.addr() as u64, info.count, types])
+    }
+
     #[inline]
     fn blocks(&self, which: Which, ranks: usize, displaced: bool) -> Result<Blocks<'_>> {
         let side = self.side(which);

@@ -36,6 +36,8 @@ pub mod registry;
 pub mod select;
 #[doc(hidden)]
 pub mod settings;
+#[doc(hidden)]
+pub mod watch;
 
 pub use api::{Builder, Call, Element, InPlace, Input, Persistent, Request, Round, Team, threads, world};
 pub use half::{bf16, f16};

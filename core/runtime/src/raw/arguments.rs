@@ -87,6 +87,17 @@ pub unsafe trait Arguments {
     fn op(&self) -> Result<ReduceOp>;
     /// A contiguous side.
     fn buffer(&self, which: Which) -> Result<Buffer>;
+    /// A contiguous side as its address, count, and one word for its datatype and memory type; or
+    /// `None` unless the datatype is predefined. It need not be checked.
+    #[inline(always)]
+    fn digest(&self, which: Which) -> Option<[u64; 3]> {
+        let Buffer { address, count, datatype, memory } = self.buffer(which).ok()?;
+        Some([
+            address as u64,
+            count,
+            datatype.scalar()? as u64 | memory.map_or(0xff, |memory| memory as u64) << 8,
+        ])
+    }
     /// A side with `ranks` blocks. Its displacements are valid only if `displaced`.
     fn blocks(&self, which: Which, ranks: usize, displaced: bool) -> Result<Blocks<'_>>;
 }
@@ -272,7 +283,7 @@ fn selection_size(call: &Collective<'_>, size: usize, is_bystander: bool) -> Res
 }
 
 impl<A: Arguments> Reader<'_, A> {
-    #[inline]
+    #[inline(always)]
     fn side(
         &self,
         which: Which,
@@ -297,7 +308,7 @@ impl<A: Arguments> Reader<'_, A> {
         self.devices.executor(memory).map(|_| memory)
     }
 
-    #[inline]
+    #[inline(always)]
     fn contiguous(&self, which: Which) -> Result<(Side<'static>, Datatype)> {
         let Buffer { address, count, datatype, memory } = self.arguments.buffer(which)?;
         let len = count.checked_mul(datatype.size() as u64);

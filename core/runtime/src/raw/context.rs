@@ -106,7 +106,14 @@ impl Context {
 
     /// Ends the context on this rank, alone. Running requests fail, and its teams end with it.
     pub fn destroy(self) {
-        self.with_if_open(|core| core.abort_all(&error!(Failed, "the context was destroyed")));
+        // A forked child shares the parent's sockets and memory, and must leave them alone.
+        if self.with_if_open(|core| core.watch.as_ref().is_some_and(|watch| watch.is_inherited()))
+            == Some(true)
+        {
+            self.0.running.store(0, Relaxed);
+            return std::mem::forget(self.0.inside.lock().core.take());
+        }
+        self.with_if_open(Scheduler::wind_down);
         while self.0.running.load(Relaxed) > 0 {
             self.progress();
         }
@@ -185,6 +192,10 @@ impl Context {
             // Another thread is making progress, and may need this core to do it.
             return Pulse { activity: Activity::Idle, is_crowded: true, has_blocked_caller: false };
         };
+        if core.watch.as_ref().is_some_and(|watch| watch.is_inherited()) && core.ended.is_empty() {
+            // What the parent had running is not this process's to advance.
+            return Pulse { activity: Activity::Idle, is_crowded: true, has_blocked_caller: false };
+        }
         let activity = core.progress();
         let pulse =
             Pulse { activity, is_crowded: core.is_crowded, has_blocked_caller: core.blocked_callers > 0 };
@@ -207,15 +218,18 @@ impl Context {
         self.0.running.store(running as u32, Relaxed);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn with_if_open<T>(self, action: impl FnOnce(&mut Scheduler) -> T) -> Option<T> {
-        self.0.inside.lock().core.as_mut().map(action)
+        let mut inside = self.0.inside.lock();
+        Some(action(inside.core.as_mut()?))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn with<T>(self, action: impl FnOnce(&mut Scheduler) -> Result<T>) -> Result<T> {
-        self.with_if_open(action)
-            .unwrap_or_else(|| Err(error!(InvalidParam, "the context has been destroyed")))
+        match &mut self.0.inside.lock().core {
+            Some(core) => action(core),
+            None => Err(error!(InvalidParam, "the context has been destroyed")),
+        }
     }
 }
 

@@ -138,8 +138,8 @@ impl Scheduler {
         let slot = self.transports.init(&mut self.teams, team, child, &call)?.slot;
         let task = self.tasks.claim();
         (task.phase, task.route, task.parent) = (Phase::Running, Route::Transport(slot), Some(id));
-        (task.team, task.kind, task.name) = (team, call.kind, name);
-        match self.transports.post(slot, child, name) {
+        (task.team, task.name) = (team, name);
+        match self.transports.post(slot, child, name, false) {
             Ok(Posted::Running) => Ok(Some(child)),
             outcome => {
                 self.release_stage(child);

@@ -2,31 +2,39 @@
 //!
 //! 1. A greeting of fixed size. Members of one context's group need no more than this.
 //! 2. Cards, with each rank's placement, components, addresses and tuning.
-//! 3. A barrier, entered once this rank's TLs have reached out to their peers.
-//! 4. Verdicts: which TLs work here, and with which capabilities.
+//! 3. Where each watch listens, sent once this rank's TLs have reached out to their peers.
+//! 4. Verdicts, sent once the watches are connected: which TLs work here, and how well.
 //!
 //! The rounds are an `async fn` only so that a team's creation can be resumed; its caller polls it.
 
 use std::collections::{BTreeSet, HashSet};
+use std::fmt::Display;
 use std::future::poll_fn;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use rustix::net::addr::SocketAddrArg;
 use serde::{Deserialize, Serialize};
 use tutti_component::{Capabilities, Error, Peer, PeerId, Result, Status, bail, error};
+use tutti_net::{Filter, LocalAddress};
 
 use super::group::{Agreed, Group};
 use super::oob::{Oob, allgather, encode};
 use super::placement::{Placement, crowded_kernels};
 use super::scheduler::Scheduler;
 use super::{Context, mix};
-use crate::settings::core::CROWDED;
+use crate::registry::{self, Entry};
+use crate::settings::core::{CROWDED, HOST_TIMEOUT};
+use crate::watch::{Contact, Watch};
 
 /// Changes whenever ranks of two builds could misread each other.
 const PROTOCOL: u64 = u64::from_be_bytes(*b"tutti\0\0\x01");
 const GREETING_BYTES: usize = 64;
 const MAX_CARD_BYTES: usize = 4 << 20;
+const DOORS_BYTES: usize = 256;
 const REASON_CHARS: usize = 240;
 
 #[derive(Serialize, Deserialize)]
@@ -42,6 +50,8 @@ struct Greeting {
 #[derive(Serialize, Deserialize)]
 struct Card {
     placement: Placement,
+    /// The secret of its watch, or why it has none.
+    watch: Result<u128, String>,
     layers: Vec<String>,
     transports: Vec<(String, Vec<u8>)>,
     /// TLs that are installed and wanted here but failed to start, with the reason.
@@ -55,6 +65,8 @@ struct Verdict {
     /// For each TL that all members have.
     capabilities: Vec<Option<Capabilities>>,
     first_failure: Option<String>,
+    /// That failure is the watch's, which no job may run without.
+    is_fatal: bool,
 }
 
 /// The outcome of a meeting.
@@ -75,8 +87,10 @@ pub(super) async fn join(context: Context, oob: &mut dyn Oob) -> Result<Meeting>
     if oob.rank() >= oob.size() {
         bail!(InvalidParam, "out-of-band rank {rank} is not below the number of ranks, {}", oob.size());
     }
-    let (card, endpoint, home) = context
-        .with(|core| Ok((encode(&card(core)), core.teams.peers.endpoint(0), core.teams.home.clone())))?;
+    let has_company = oob.size() > 1;
+    let (card, endpoint, home) = context.with(|core| {
+        Ok((encode(&card(core, has_company)), core.teams.peers.endpoint(0), core.teams.home.clone()))
+    })?;
     let home_identity = home.as_ref().map(|home| home.identity);
     let greeting = Greeting {
         protocol: PROTOCOL,
@@ -100,6 +114,11 @@ pub(super) async fn join(context: Context, oob: &mut dyn Oob) -> Result<Meeting>
     let cards: Vec<Card> = allgather(oob, card, card_bytes, || ()).await?;
     report_problems(&cards, rank);
     check_tuning(&cards)?;
+    if let Some((culprit, reason)) =
+        cards.iter().enumerate().find_map(|(rank, card)| Some((rank, card.watch.as_ref().err()?)))
+    {
+        return Err(setup_failure(&cards, culprit, reason));
+    }
 
     let mut setup = context.with(|core| Ok(Connecting::start(core, &greetings, &cards, rank)))?;
     poll_fn(|_| match oob.check() {
@@ -107,23 +126,96 @@ pub(super) async fn join(context: Context, oob: &mut dyn Oob) -> Result<Meeting>
         outcome => Poll::Ready(outcome),
     })
     .await?;
-    allgather::<u8>(oob, vec![0], 1, || _ = setup.poll(context)).await?;
+    let listening = context.with(|core| listen(core, &cards));
+    let doors = encode(&listening.as_ref().map_or(&[][..], |(_, doors)| doors));
+    let doors: Vec<Vec<SocketAddr>> = allgather(oob, doors, DOORS_BYTES, || _ = setup.poll(context)).await?;
 
-    let verdict = context.with(|core| Ok(setup.finish(core)))?;
+
+    let mut verdict = context.with(|core| Ok(setup.finish(core)))?;
+    match listening {
+        Ok((ours, _)) => meet_watches(context, &ours, (&greetings, &cards, &doors), rank).await?,
+        Err(error) => (verdict.first_failure, verdict.is_fatal) = (Some(brief(&error)), true),
+    }
     let verdict_bytes = 16 + 11 * verdict.capabilities.len() + 4 * REASON_CHARS;
     let verdicts: Vec<Verdict> = allgather(oob, encode(&verdict), verdict_bytes, || ()).await?;
     let group = context.with(|core| setup.agree(core, identity, &cards, &verdicts, rank))?;
     Ok(Meeting { members: group.members.clone(), group: Arc::new(group), identity })
 }
 
-fn card(core: &Scheduler) -> Card {
-    let transports = core.transports.open.iter();
+fn brief(reason: &impl Display) -> String {
+    reason.to_string().chars().take(REASON_CHARS).collect()
+}
+
+fn setup_failure(cards: &[Card], culprit: usize, reason: &str) -> Error {
+    error!(NoResource, "set-up failed on rank {culprit} ({}): {reason}", cards[culprit].placement)
+}
+
+fn start_watch(core: &mut Scheduler) -> Result<u128> {
+    if core.watch.is_none() {
+        let secret = u128::from(random()?) << 64 | u128::from(random()?);
+        let host_timeout = Duration::from_secs(core.teams.config.core().number(&HOST_TIMEOUT).unwrap_or(30));
+        core.watch = Some(Watch::start(core.teams.peers.endpoint(0), secret, host_timeout)?);
+    }
+    Ok(core.watch.as_ref().map_or(0, |watch| watch.secret))
+}
+
+/// Opens the watch to other nodes, if the group has any. Gives this host's addresses and the watch's.
+fn listen(core: &mut Scheduler, cards: &[Card]) -> Result<(Vec<LocalAddress>, Vec<SocketAddr>)> {
+    let spans_nodes = cards.iter().any(|card| card.placement.node != cards[0].placement.node);
+    let Some(watch) = core.watch.as_mut().filter(|_| spans_nodes) else { return Ok(Default::default()) };
+    // It follows the user's choice of interfaces for whichever TL has one, in use or not.
+    let has_choice =
+        |entry: &&Entry| entry.manifest.settings.iter().any(|setting| setting.name == tutti_net::IFACE.name);
+    let settings =
+        registry::components().iter().find(has_choice).map(|entry| core.teams.config.settings(entry));
+    let ours = match tutti_net::local_addresses(&Filter::from_settings(&settings.unwrap_or_default())) {
+        Err(error) if error.status() == Status::NotSupported => Vec::new(),
+        found => found?,
+    };
+    if watch.addresses.is_empty() {
+        watch.listen(ours.iter().map(|address| address.scoped(address.ip, 0)))?;
+    }
+    Ok((ours, watch.addresses.clone()))
+}
+
+async fn meet_watches(
+    context: Context,
+    ours: &[LocalAddress],
+    (greetings, cards, doors): (&[Greeting], &[Card], &[Vec<SocketAddr>]),
+    rank: usize,
+) -> Result<()> {
+    let contact =
+        |((greeting, Card { placement, watch, .. }), doors): ((&Greeting, &Card), &Vec<SocketAddr>)| {
+            let addresses = match placement.node == cards[rank].placement.node {
+                true => vec![crate::watch::local_address(placement.pid, greeting.endpoint)],
+                false => tutti_net::routes(ours, doors, false).iter().map(SocketAddrArg::as_any).collect(),
+            };
+            let secret = *watch.as_ref().unwrap_or(&0);
+            Contact { endpoint: greeting.endpoint, secret, description: placement.to_string(), addresses }
+        };
+    let group: Vec<_> = greetings.iter().zip(cards).zip(doors).map(contact).collect();
+    context
+        .with_if_open(|core| core.watch.as_mut().filter(|_| cards.len() > 1).map(|watch| watch.meet(group)));
+    poll_fn(|_| match context.with(|core| Ok(core.watch.as_ref().is_none_or(Watch::has_met))) {
+        Ok(false) => Poll::Pending,
+        outcome => Poll::Ready(outcome.map(drop)),
+    })
+    .await
+}
+
+fn card(core: &mut Scheduler, has_company: bool) -> Card {
+    let watch = if has_company { start_watch(core).map_err(|error| error.to_string()) } else { Ok(0) };
+    let (layers, transports) = (core.layers.iter().map(|cl| cl.entry), core.transports.open.iter());
     Card {
         placement: core.teams.peers.placement(0).clone(),
+        watch,
         layers: core.layers.iter().map(|cl| cl.entry.manifest.name.into()).collect(),
-        transports: transports.map(|tl| (tl.entry.manifest.name.into(), tl.transport.address())).collect(),
+        transports: transports
+            .clone()
+            .map(|tl| (tl.entry.manifest.name.into(), tl.transport.address()))
+            .collect(),
         failures: core.transports.failures.clone(),
-        tuning: core.teams.config.tuning(),
+        tuning: core.teams.config.tuning_of(layers.chain(transports.clone().map(|tl| tl.entry))),
         problems: core.teams.config.problems().into_iter().chain(crate::registry::faults()).collect(),
     }
 }
@@ -162,10 +254,17 @@ fn check_tuning(cards: &[Card]) -> Result<()> {
         let found = card.tuning.iter().find(|(name, _)| name == variable);
         found.map_or("not set".into(), |(_, value)| format!("{value:?}"))
     };
-    for (rank, card) in cards.iter().enumerate() {
+    // A component that some rank lacks is dropped, so its tuning does not matter.
+    let has_owner = |card: &Card, variable: &str| {
+        let transports = card.transports.iter().map(|(name, _)| format!("UCC_TL_{name}_"));
+        let mut prefixes = card.layers.iter().map(|name| format!("UCC_CL_{name}_")).chain(transports);
+        !["UCC_TL_", "UCC_CL_"].iter().any(|kind| variable.starts_with(kind))
+            || prefixes.any(|prefix| variable.starts_with(&prefix.to_uppercase()))
+    };
+    for (rank, card) in cards.iter().enumerate().filter(|(_, card)| card.tuning != cards[0].tuning) {
         for (variable, _) in cards[0].tuning.iter().chain(&card.tuning) {
             let (first, other) = (value(&cards[0], variable), value(card, variable));
-            if first != other {
+            if first != other && cards.iter().all(|card| has_owner(card, variable)) {
                 bail!(
                     InvalidParam,
                     "{variable} is {first} on rank 0 but {other} on rank {rank}; it must be equal"
@@ -222,15 +321,14 @@ impl Connecting {
     }
 
     fn finish(&mut self, core: &mut Scheduler) -> Verdict {
-        let mut verdict = Verdict { capabilities: Vec::new(), first_failure: None };
+        let mut verdict = Verdict { capabilities: Vec::new(), first_failure: None, is_fatal: false };
         for (slot, failure) in &mut self.transports {
             let tl = &mut core.transports.open[*slot];
             let outcome = failure.take().map_or_else(|| tl.transport.finish_connect(&self.members), Err);
             if let Err(error) = &outcome {
                 super::library::report_left_out(tl.entry, error);
                 if error.status() != Status::NotSupported {
-                    let reason = format!("{}: {error}", tl.entry);
-                    verdict.first_failure.get_or_insert(reason.chars().take(REASON_CHARS).collect());
+                    verdict.first_failure.get_or_insert(brief(&error.clone().during(tl.entry)));
                 }
             }
             verdict.capabilities.push(outcome.ok());
@@ -269,17 +367,20 @@ impl Connecting {
             crowded_kernels,
             selections: Mutex::default(),
         };
+        if let Some(culprit) = verdicts.iter().position(|verdict| verdict.is_fatal) {
+            return Err(setup_failure(
+                cards,
+                culprit,
+                verdicts[culprit].first_failure.as_deref().unwrap_or_default(),
+            ));
+        }
         // A broken TL matters only if nothing is left that serves the whole group.
         let failures =
             cards.iter().zip(verdicts).map(|(c, v)| c.failures.first().or(v.first_failure.as_ref()));
         if let Some((culprit, reason)) = failures.enumerate().find_map(|(rank, reason)| Some((rank, reason?)))
             && !core.teams.is_served(&group, &group.members)
         {
-            bail!(
-                NoResource,
-                "set-up failed on rank {culprit} ({}): {reason}",
-                cards[culprit].placement.host
-            );
+            return Err(setup_failure(cards, culprit, reason));
         }
         core.is_crowded |= group.crowded_kernels.contains(&cards[rank].placement.kernel);
         Ok(group)

@@ -14,6 +14,7 @@ pub struct Library {
     pub(super) threading: Threading,
     pub(super) devices: Devices,
     pub(super) entries: Vec<&'static Entry>,
+    pub(super) is_under_mpi: bool,
     config: Config,
 }
 
@@ -42,7 +43,13 @@ impl Library {
         devices.memory(MemoryType::Host)?;
         devices.executor(MemoryType::Host)?;
         tracing::info!("Tutti {}", env!("CARGO_PKG_VERSION"));
-        Ok(Self { threading, devices, entries, config })
+        let is_under_mpi = matches!(config.prefix(), Some("OMPI" | "OSHMEM"));
+        Ok(Self { threading, devices, entries, is_under_mpi, config })
+    }
+
+    /// Notes that the client is an MPI library, which cannot be trusted with a failure in flight.
+    pub fn set_under_mpi(&mut self) {
+        self.is_under_mpi = true;
     }
 
     /// The settings that it started with.

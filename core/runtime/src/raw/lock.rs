@@ -47,7 +47,7 @@ impl<T> Lock<T> {
         self.threading
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
         let is_free = if self.threading.is_single {
             let was_held = self.is_held.load(Relaxed);
@@ -56,10 +56,10 @@ impl<T> Lock<T> {
         } else {
             self.mutex.try_lock()
         };
-        is_free.then(|| Guard(self))
+        if is_free { Some(Guard(self)) } else { None }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
         self.try_lock().unwrap_or_else(|| self.wait())
     }
@@ -77,7 +77,7 @@ pub(super) struct Guard<'a, T>(&'a Lock<T>);
 impl<T> Deref for Guard<'_, T> {
     type Target = T;
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &T {
         // SAFETY: this is the only guard.
         unsafe { &*self.0.value.get() }
@@ -85,7 +85,7 @@ impl<T> Deref for Guard<'_, T> {
 }
 
 impl<T> DerefMut for Guard<'_, T> {
-    #[inline]
+    #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: this is the only guard, and it is borrowed exclusively.
         unsafe { &mut *self.0.value.get() }
@@ -93,7 +93,7 @@ impl<T> DerefMut for Guard<'_, T> {
 }
 
 impl<T> Drop for Guard<'_, T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.0.threading.is_single {
             self.0.is_held.store(false, Relaxed);

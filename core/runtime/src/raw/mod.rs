@@ -1,18 +1,21 @@
 //! The core under both the safe Rust API and `libucc`. It is no part of the stable API.
 //!
 //! Handles here are `Copy` and are released by hand, as in C. A call goes
-//! [`Team::init`] → `arguments` → `scheduler` → CL → TL.
+//! [`Team::init`] → `init` → CL → TL, and then lives in the `scheduler`.
 
 #[allow(unsafe_code)]
 mod arguments;
 mod context;
 mod graph;
 mod group;
+mod init;
 mod join;
 mod library;
 #[allow(unsafe_code)]
 mod lock;
+mod memo;
 mod oob;
+mod patrol;
 mod placement;
 mod request;
 mod scheduler;

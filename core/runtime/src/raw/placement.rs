@@ -1,9 +1,9 @@
 //! Where a rank runs, and whether its machine has more ranks than usable cores.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::{fmt, fs};
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
@@ -27,6 +27,12 @@ pub(super) struct Placement {
 struct Quota {
     cgroup: u64,
     millicores: u64,
+}
+
+impl fmt::Display for Placement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "host {}, pid {}", self.host, self.pid)
+    }
 }
 
 impl Placement {

@@ -3,9 +3,10 @@
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
-use tutti_component::{Error, Posted, Result, TaskId};
+use tutti_component::{Error, Result, TaskId};
 
 use super::Context;
+use super::scheduler::AfterPost;
 
 /// Called once each time a request ends, with no lock held. It may finalize the request.
 #[derive(Clone, Copy, Debug)]
@@ -76,14 +77,16 @@ impl Request {
     }
 
     /// Starts it. After an error no callback runs.
-    #[inline]
+    #[inline(always)]
     pub fn post(&self) -> Result<()> {
-        let (posted, after) = self.context.with(|core| core.post(self.task))?;
-        match (posted, after.callback) {
-            (Posted::Complete, Some(callback)) => (callback.function)(callback.data, Self::OK),
+        match self.context.with(
+            #[inline(always)]
+            |core| core.post(self.task),
+        )? {
+            AfterPost::Nothing => {}
+            AfterPost::Call(callback) => (callback.function)(callback.data, Self::OK),
             // Finishing here spares the client's wait loop a turn, and when crowded a yield.
-            (Posted::Running, None) if after.blocking => self.context.wait_briefly(self),
-            _ => {}
+            AfterPost::Wait => self.context.wait_briefly(self),
         }
         Ok(())
     }
@@ -111,8 +114,13 @@ impl Request {
     }
 
     /// Frees it. It must not be running, and the handle must not be used afterwards.
-    #[inline]
+    #[inline(always)]
     pub fn finalize(&self) -> Result<()> {
-        self.context.with_if_open(|core| core.finalize(self.task)).unwrap_or(Ok(()))
+        self.context
+            .with_if_open(
+                #[inline(always)]
+                |core| core.finalize(self.task),
+            )
+            .unwrap_or(Ok(()))
     }
 }

@@ -1,11 +1,14 @@
 //! The table of a context's tasks: requests, and the stages that graphs start for them.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use tutti_component::{CallName, CollType, Error, TaskId, TeamId};
+use tutti_component::{CallName, Error, TaskId, TeamId, error};
 
 use super::graph::GraphRun;
-use super::{Context, Options, Request};
+use super::memo::MemoKey;
+use super::patrol::Wait;
+use super::{Callback, Context, Options, Request};
+use crate::watch::Signature;
 
 /// What runs a task.
 pub(super) enum Route {
@@ -19,11 +22,15 @@ pub(super) enum Route {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
     Free,
+    /// Finalized by the client, and kept for an identical call.
+    Parked,
     /// It may be posted.
     Ready,
     /// Posted, but an earlier request with the same tag is still running.
     Queued,
     Running,
+    /// Its TL has failed, and the watch may be about to tell why.
+    Failing,
     /// It may only be finalized.
     Spent,
 }
@@ -35,13 +42,51 @@ pub(super) struct Task {
     /// The team that the client named, and the one that it runs on: an active set's differs.
     pub owner: TeamId,
     pub team: TeamId,
-    pub kind: CollType,
+    pub signature: Signature,
+    /// What it adds to the team's history.
+    pub digest: u64,
     pub name: CallName,
-    pub options: Options,
+    pub options: Behaviour,
+    pub journal_position: u64,
     pub deadline: Option<Instant>,
+    pub wait: Option<Wait>,
     /// For a stage, the graph that started it.
     pub parent: Option<TaskId>,
+    /// Why it failed, or is being made to.
     pub failure: Option<Error>,
+    /// The other ranks hear of that failure anyway.
+    pub is_known_to_all: bool,
+    pub memo_key: MemoKey,
+    pub memo_slot: Option<u8>,
+}
+
+/// The options that still matter after init.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Behaviour {
+    pub persistent: bool,
+    pub blocking: bool,
+    pub timeout: Option<Duration>,
+    pub callback: Option<Callback>,
+}
+
+impl From<&Options> for Behaviour {
+    #[inline(always)]
+    fn from(&Options { persistent, blocking, timeout, callback, .. }: &Options) -> Self {
+        Self { persistent, blocking, timeout, callback }
+    }
+}
+
+impl Task {
+    #[cold]
+    pub fn why_not_ready(&self) -> Error {
+        let when = match self.phase {
+            Phase::Spent if self.options.persistent => "after it failed",
+            Phase::Spent => "again, but is not persistent",
+            Phase::Free | Phase::Parked => "after it was finalized",
+            _ => "again while running",
+        };
+        error!(InvalidParam, "the request was posted {when}")
+    }
 }
 
 pub(super) struct Tasks {
@@ -110,12 +155,18 @@ impl Tasks {
                 route: Route::Empty,
                 owner: 0,
                 team: 0,
-                kind: CollType::Barrier,
+                signature: Signature::default(),
+                digest: 0,
                 name: CallName::default(),
-                options: Options::default(),
+                options: Behaviour::default(),
+                journal_position: 0,
                 deadline: None,
+                wait: None,
                 parent: None,
                 failure: None,
+                is_known_to_all: false,
+                memo_key: MemoKey::default(),
+                memo_slot: None,
             });
         }
     }

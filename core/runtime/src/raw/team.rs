@@ -59,6 +59,12 @@ impl Team {
         context.with(|core| {
             let id = create(core)?;
             let state = &core.teams[id];
+            if let Some(watch) = &core.watch {
+                watch.add_team(
+                    state.incarnation,
+                    state.peers.iter().map(|&peer| core.teams.peers.endpoint(peer)).collect(),
+                );
+            }
             Ok(Self { context, id, incarnation: state.incarnation, rank: state.rank, size: state.shape.size })
         })
     }
@@ -79,9 +85,12 @@ impl Team {
     }
 
     /// Checks a call and chooses how it will run. A refusal leaves the team as it was.
-    #[inline]
+    #[inline(always)]
     pub fn init(&self, arguments: &impl Arguments, options: &Options) -> Result<&'static Request> {
-        self.context.with(|core| core.init(self.id, self.incarnation, arguments, options))
+        self.context.with(
+            #[inline(always)]
+            |core| core.init(self.id, self.incarnation, arguments, options),
+        )
     }
 
     /// Ends the team on this rank, at once and alone. Its requests can still finish.

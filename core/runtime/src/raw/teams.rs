@@ -24,6 +24,11 @@ pub(super) struct TeamState {
     pub selection: Arc<Selection>,
     /// The number of untagged calls initialised so far.
     pub sequence: u64,
+    /// A digest of their arguments.
+    pub history: u64,
+    /// The members that have gone, as of when this many peers had.
+    pub departed: Vec<PeerId>,
+    pub departures_seen: usize,
     /// Bit *n* is set once the TL in slot *n* has been told of the team.
     pub known_to: u64,
     /// Requests not yet finalized. A destroyed team lingers until the last of them goes.
@@ -71,7 +76,7 @@ impl Teams {
     }
 
     /// The team behind a handle, unless it has been destroyed.
-    #[inline]
+    #[inline(always)]
     pub fn check(&mut self, team: TeamId, incarnation: u64) -> Result<&mut TeamState> {
         let found = self.live.get_mut(team as usize);
         let found = found.filter(|state| state.incarnation == incarnation && !state.is_destroyed);
@@ -126,6 +131,9 @@ impl Teams {
             group,
             selection,
             sequence: 0,
+            history: 0,
+            departed: Vec::new(),
+            departures_seen: 0,
             known_to: 0,
             requests: 0,
             is_destroyed: false,

@@ -77,10 +77,14 @@ impl Transports {
             .unwrap_or_else(|| bail!(NotSupported, "no transport offers {call} on {} memory", call.memory()))
     }
 
-    #[inline]
-    pub fn post(&mut self, slot: usize, task: TaskId, name: CallName) -> Result<Posted> {
+    #[inline(always)]
+    pub fn post(&mut self, slot: usize, task: TaskId, name: CallName, lingers: bool) -> Result<Posted> {
         let tl = &mut self.open[slot];
-        let posted = tl.transport.post(task, name)?;
+        let posted = if lingers {
+            tl.transport.post_and_linger(task, name)?
+        } else {
+            tl.transport.post(task, name)?
+        };
         tl.running += usize::from(posted == Posted::Running);
         Ok(posted)
     }

@@ -1,0 +1,236 @@
+//! A request's init: check the call, choose who runs it, and name it.
+
+use smallvec::SmallVec;
+use tutti_component::{
+    CallName, CollType, Collective, MemoryType, Rank, Result, Schedule, Services, TaskId, TeamId, bail,
+};
+
+use super::arguments::{self, Seat};
+use super::graph::GraphRun;
+use super::memo::MemoKey;
+use super::scheduler::{OpenLayer, Scheduler};
+use super::tasks::{Phase, Route};
+use super::teams::Teams;
+use super::transports::{Transports, declines};
+use super::{ActiveSet, Arguments, Options, Request, mix};
+use crate::registry::Entry;
+use crate::settings::Level;
+use crate::watch::Signature;
+
+/// The tag of an active set that was given none. A client's tag has 32 bits.
+const UNTAGGED_SET: u64 = 1 << 32;
+
+/// Past this size, preparing a call costs nothing beside running it.
+const MEMO_BYTES: usize = 1 << 20;
+
+impl Scheduler {
+    #[inline(always)]
+    pub fn init(
+        &mut self,
+        owner: TeamId,
+        incarnation: u64,
+        arguments: &impl Arguments,
+        options: &Options,
+    ) -> Result<&'static Request> {
+        let state = self.teams.check(owner, incarnation)?;
+        let root = if arguments.kind().is_rooted() { arguments.root() } else { 0 };
+        if root >= state.shape.size.into() {
+            bail!(InvalidParam, "root {root} is outside a team of {} ranks", state.shape.size);
+        }
+        let seat = Seat { rank: state.rank, size: state.shape.size, root: root as Rank };
+        let key = MemoKey::new(incarnation, arguments, seat.root, seat.root == seat.rank)
+            .filter(|_| options.active_set.is_none());
+        let id = match key.as_ref().and_then(|key| self.recall(key)) {
+            Some(id) => id,
+            None => self.prepare(owner, seat, arguments, options.active_set, key)?,
+        };
+
+        let (state, task) = (&mut self.teams[owner], &mut self.tasks[id]);
+        state.requests += 1;
+        (task.name.sequence, task.name.round, task.name.history) =
+            match (options.tag, options.active_set.is_some()) {
+                (Some(tag), _) => (CallName::TAGGED | u64::from(tag), 0, 0),
+                (None, true) => (CallName::TAGGED | UNTAGGED_SET, 0, 0),
+                (None, false) => {
+                    state.history =
+                        (state.history.rotate_left(27) ^ task.digest).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+                    state.sequence += 1;
+                    (state.sequence - 1, 0, (state.history >> 48) as u16)
+                }
+            };
+        task.phase = Phase::Ready;
+        task.options = options.into();
+        task.request.set_status(Request::INITIALIZED);
+        Ok(task.request)
+    }
+
+    /// A parked task of the very same call.
+    #[inline(always)]
+    fn recall(&self, key: &MemoKey) -> Option<TaskId> {
+        let parked_in = |slot: usize| {
+            self.memo.slots[slot]
+                .filter(|&id| self.tasks[id].phase == Phase::Parked && self.tasks[id].memo_key.equals(key))
+        };
+        let id = parked_in(key.slot()).or_else(|| parked_in(key.slot() ^ 1))?;
+        // The addresses may have been freed and given to a device since.
+        (!self.has_device || self.is_on_host(key.addresses())).then_some(id)
+    }
+
+    #[inline(never)]
+    fn is_on_host(&self, addresses: [usize; 2]) -> bool {
+        addresses
+            .into_iter()
+            .all(|address| address == 0 || self.devices.identify(address) == MemoryType::Host)
+    }
+
+    /// Makes the task of a call.
+    #[inline(never)]
+    fn prepare(
+        &mut self,
+        owner: TeamId,
+        mut seat: Seat,
+        arguments: &impl Arguments,
+        active_set: Option<ActiveSet>,
+        key: Option<MemoKey>,
+    ) -> Result<TaskId> {
+        let (kind, mut team, mut channel) = (arguments.kind(), owner, self.teams[owner].incarnation);
+        if let Some(set) = active_set {
+            let root = seat.root;
+            (team, seat) = active_team(&mut self.teams, owner, kind, set, seat)?;
+            // With the root in the name, a send and a receive between one pair may share a tag.
+            channel = mix(self.teams[team].incarnation, root.into());
+        }
+        let memo_slot = key.filter(|_| self.trace < Level::Diag).and_then(|key| self.vacate(&key));
+
+        let call = arguments::check(arguments, seat, &self.devices, &mut self.extents)?;
+        let id = self.tasks.next();
+        let route = if call.bytes == 0 && !kind.is_signal() && !kind.has_private_counts() {
+            Route::Empty
+        } else {
+            route(&mut self.layers, &mut self.transports, &mut self.teams, team, id, &call, self.trace)?
+        };
+        let is_reusable = call.bytes <= MEMO_BYTES
+            && call.memory() == MemoryType::Host
+            && matches!(route, Route::Transport(slot) if self.transports.open[slot].transport.is_reusable());
+
+        let task = self.tasks.claim();
+        (task.route, task.parent, task.owner, task.team, task.name.channel) =
+            (route, None, owner, team, channel);
+        task.signature = Signature::of(&call);
+        task.digest = match kind {
+            CollType::Allgatherv => call.output.extents,
+            CollType::ReduceScatterv => call.input.extents,
+            _ => &[],
+        }
+        .iter()
+        .fold(task.signature.digest(), |digest, block| mix(digest, block.len as u64));
+        if let (Some(key), Some(slot), true) = (key, memo_slot, is_reusable) {
+            (task.memo_key, task.memo_slot, self.memo.slots[slot]) = (key, Some(slot as u8), Some(id));
+        }
+        Ok(id)
+    }
+
+    /// An empty slot for `key`, at the cost of a parked task if need be.
+    fn vacate(&mut self, key: &MemoKey) -> Option<usize> {
+        // Taking turns keeps a stale task from holding one of the two for ever.
+        let first = key.slot() ^ self.memo.take_turn();
+        let slots = [first, first ^ 1];
+        slots.into_iter().find(|&slot| self.memo.slots[slot].is_none()).or_else(|| {
+            let parked = |slot: usize| {
+                Some((slot, self.memo.slots[slot].filter(|&id| self.tasks[id].phase == Phase::Parked)?))
+            };
+            let (slot, id) = slots.into_iter().find_map(parked)?;
+            self.release(id);
+            Some(slot)
+        })
+    }
+}
+
+/// Offers a call to the team's CLs, best first, until one takes it.
+#[inline]
+fn route(
+    layers: &mut [OpenLayer],
+    transports: &mut Transports,
+    teams: &mut Teams,
+    team: TeamId,
+    id: TaskId,
+    call: &Collective<'_>,
+    trace: Level,
+) -> Result<Route> {
+    for position in 0.. {
+        // Looked up afresh each turn, because a CL may add sub-teams to `teams`.
+        let state = &teams[team];
+        let Some(candidate) =
+            state.selection.layers.candidates(call.kind, call.memory(), call.bytes).get(position)
+        else {
+            break;
+        };
+        let (slot, algorithm) = (state.group.layers[candidate.component as usize].slot, candidate.algorithm);
+        let cl = &mut layers[slot];
+        let routed = match cl.composer.init(id, team, algorithm, call, teams) {
+            Ok(Schedule::Whole) => transports.init(teams, team, id, call).map(|choice| {
+                (Route::Transport(choice.slot), transports.open[choice.slot].entry, choice.algorithm)
+            }),
+            Ok(Schedule::Staged(graph)) => GraphRun::new(slot, graph)
+                .map(|run| (Route::Graph(Box::new(run)), cl.entry, algorithm))
+                .inspect_err(|_| cl.composer.finalize(id)),
+            Err(error) => Err(error),
+        };
+        match routed {
+            Ok((route, runner, algorithm)) => {
+                if trace >= Level::Diag {
+                    trace_init(teams, team, call, [cl.entry, runner], algorithm, trace);
+                }
+                return Ok(route);
+            }
+            Err(error) if declines(&error) => tracing::debug!("{} declines {call}: {error}", cl.entry),
+            Err(error) => return Err(error),
+        }
+    }
+    bail!(NotSupported, "no component offers {call} on {} memory", call.memory())
+}
+
+#[cold]
+fn trace_init(
+    teams: &Teams,
+    team: TeamId,
+    call: &Collective<'_>,
+    [layer, runner]: [&Entry; 2],
+    algorithm: u16,
+    trace: Level,
+) {
+    let state = &teams[team];
+    if state.rank == 0 || trace >= Level::Debug {
+        let name = runner.manifest.algorithms.get(algorithm as usize).map_or("default", |info| info.name);
+        let (rank, size, memory, team) = (state.rank, state.shape.size, call.memory(), state.incarnation);
+        tracing::info!(
+            target: "coll_trace",
+            "init {call} in {memory} memory on rank {rank} of {size}, team {team:016x}: {layer} {runner} @{name}"
+        );
+    }
+}
+
+/// The sub-team of an active set, and the caller's seat in it.
+fn active_team(
+    teams: &mut Teams,
+    owner: TeamId,
+    kind: CollType,
+    set: ActiveSet,
+    seat: Seat,
+) -> Result<(TeamId, Seat)> {
+    if kind != CollType::Bcast {
+        bail!(NotSupported, "an active set works only with bcast, not with {kind}");
+    }
+    let member = |index: u64| {
+        let rank = i128::from(set.start) + i128::from(index) * i128::from(set.stride);
+        Rank::try_from(rank).ok().filter(|&rank| rank < seat.size && index < seat.size.into())
+    };
+    let Some(members) = (0..set.size).map(member).collect::<Option<SmallVec<[Rank; 8]>>>() else {
+        bail!(InvalidParam, "the active set {set:?} leaves a team of {} ranks", seat.size);
+    };
+    let Some(root) = members.iter().position(|&rank| rank == seat.root) else {
+        bail!(InvalidParam, "root {} is not in the active set {set:?}", seat.root);
+    };
+    let team = teams.subteam(owner, &members).map_err(|error| error.during("active set"))?;
+    Ok((team, Seat { rank: teams[team].rank, size: members.len() as Rank, root: root as Rank }))
+}

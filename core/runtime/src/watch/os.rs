@@ -1,0 +1,158 @@
+//! What the watch needs from the system and safe Rust does not offer.
+
+use std::fs::File;
+use std::io;
+use std::mem::MaybeUninit;
+use std::ops::Deref;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::ptr::{self, NonNull};
+use std::sync::Once;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use super::journal::{WORDS, Words};
+
+/// The memory of this rank's journal.
+pub struct JournalFile {
+    file: File,
+    words: NonNull<Words>,
+}
+
+// SAFETY: the mapping belongs to the process and holds only atomics.
+unsafe impl Send for JournalFile {}
+// SAFETY: as above.
+unsafe impl Sync for JournalFile {}
+
+impl JournalFile {
+    pub fn new() -> io::Result<Self> {
+        let file = File::from(memfd_create("tutti-journal", MemfdFlags::CLOEXEC)?);
+        file.set_len(size_of::<Words>() as u64)?;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks a free range, so nothing else is affected.
+        let start =
+            unsafe { mm::mmap(ptr::null_mut(), size_of::<Words>(), access, MapFlags::SHARED, &file, 0) }?;
+        Ok(Self { file, words: NonNull::new(start.cast()).expect("a mapping is never at 0") })
+    }
+
+    pub fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    /// A copy of the journal in another rank's file.
+    pub fn copy_of(file: &File) -> Option<Words> {
+        let mut words = [0u64; WORDS];
+        file.read_exact_at(bytemuck::cast_slice_mut(&mut words), 0).ok()?;
+        Some(words.map(AtomicU64::new))
+    }
+}
+
+impl Deref for JournalFile {
+    type Target = Words;
+
+    #[inline]
+    fn deref(&self) -> &Words {
+        // SAFETY: the mapping is aligned, as long as `Words`, and lasts as long as `self`.
+        unsafe { self.words.as_ref() }
+    }
+}
+
+impl Drop for JournalFile {
+    fn drop(&mut self) {
+        // SAFETY: the range was mapped by `new`, and no reference into it outlives `self`.
+        _ = unsafe { mm::munmap(self.words.as_ptr().cast(), size_of::<Words>()) };
+    }
+}
+
+/// One bit for each descriptor, up to the kernel's usual ceiling, that a forked child must close.
+static TO_CLOSE: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
+static WORDS_IN_USE: AtomicUsize = AtomicUsize::new(0);
+/// How many forks lie between this process and the one that loaded the library.
+static GENERATION: AtomicUsize = AtomicUsize::new(0);
+
+/// A socket that a forked child does not keep. If it did, peers would not see this process die.
+pub struct Socket(OwnedFd);
+
+impl Socket {
+    pub fn new(socket: impl Into<OwnedFd>) -> Self {
+        let socket = socket.into();
+        let number = socket.as_raw_fd() as usize;
+        if let Some(word) = TO_CLOSE.get(number / 64) {
+            word.fetch_or(1 << (number % 64), Relaxed);
+            WORDS_IN_USE.fetch_max(number / 64 + 1, Relaxed);
+        }
+        Self(socket)
+    }
+
+    /// The user of the process at the other end of a Unix socket.
+    pub fn peer_user(&self) -> Option<u32> {
+        // Not through rustix, whose type cannot hold the pid 0 of a peer in another namespace.
+        let mut credentials = libc::ucred { pid: 0, uid: 0, gid: 0 };
+        let mut len = size_of::<libc::ucred>() as libc::socklen_t;
+        let (socket, value) = (self.0.as_raw_fd(), (&raw mut credentials).cast());
+        // SAFETY: the kernel writes at most `len` bytes, and any bytes are a valid `ucred`.
+        let status =
+            unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut len) };
+        (status == 0).then_some(credentials.uid)
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let number = self.0.as_raw_fd() as usize;
+        if let Some(word) = TO_CLOSE.get(number / 64) {
+            word.fetch_and(!(1 << (number % 64)), Relaxed);
+        }
+    }
+}
+
+extern "C" fn after_fork_in_child() {
+    GENERATION.fetch_add(1, Relaxed);
+    for (index, word) in TO_CLOSE[..WORDS_IN_USE.load(Relaxed)].iter().enumerate() {
+        let bits = word.swap(0, Relaxed);
+        for bit in (0..64).filter(|bit| bits >> bit & 1 != 0) {
+            // SAFETY: its `Socket` belongs to a watch thread, which does not exist in the child.
+            unsafe { libc::close((index * 64 + bit) as i32) };
+        }
+    }
+}
+
+/// Differs in a forked child, which has the parent's handles but must not act as its rank.
+#[inline]
+pub fn generation() -> usize {
+    GENERATION.load(Relaxed)
+}
+
+/// Has forked children close the sockets, and `at_exit` run when the process exits.
+pub fn install_hooks(at_exit: extern "C" fn()) {
+    static ONCE: Once = Once::new();
+    // SAFETY: the handlers are functions of this library, which is never unloaded.
+    ONCE.call_once(|| unsafe {
+        libc::pthread_atfork(None, None, Some(after_fork_in_child));
+        libc::atexit(at_exit);
+    });
+}
+
+/// Runs `spawn` with every signal blocked, so that the thread it starts takes none of the
+/// application's.
+pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: `sigfillset` initialises `all`, and `pthread_sigmask` initialises `before`.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let spawned = spawn();
+    // SAFETY: `before` was initialised above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    spawned
+}

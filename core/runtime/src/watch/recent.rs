@@ -1,0 +1,41 @@
+//! A map that remembers only its latest keys, so that a long job's memory stays flat.
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::Hash;
+
+const CAPACITY: usize = 4096;
+
+pub struct Recent<K, V> {
+    values: HashMap<K, V>,
+    order: VecDeque<K>,
+}
+
+impl<K, V> Default for Recent<K, V> {
+    fn default() -> Self {
+        Self { values: HashMap::new(), order: VecDeque::new() }
+    }
+}
+
+impl<K: Copy + Eq + Hash, V> Recent<K, V> {
+    pub fn get(&self, key: &K) -> Option<&V> {
+        self.values.get(key)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.values.is_empty()
+    }
+
+    /// Sets a value, and says whether the key is new.
+    pub fn insert(&mut self, key: K, value: V) -> bool {
+        let is_new = self.values.insert(key, value).is_none();
+        if is_new {
+            self.order.push_back(key);
+        }
+        if self.order.len() > CAPACITY
+            && let Some(oldest) = self.order.pop_front()
+        {
+            self.values.remove(&oldest);
+        }
+        is_new
+    }
+}

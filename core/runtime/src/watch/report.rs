@@ -1,0 +1,104 @@
+//! Puts what the ranks have answered into words.
+
+use std::collections::HashMap;
+use std::fmt::Write;
+
+use tutti_component::CallName;
+
+use super::Contact;
+use super::journal::{History, Record, Sighting, State};
+use super::protocol::{Answer, Departure, Endpoint};
+
+/// The most ranks that get a line each under one heading.
+const MAX_LINES: usize = 32;
+
+/// All that is known at the end of an inquiry.
+pub struct Findings<'a> {
+    pub contacts: &'a HashMap<Endpoint, Contact>,
+    pub departures: &'a HashMap<Endpoint, Departure>,
+    pub answers: &'a HashMap<Endpoint, Answer>,
+}
+
+impl Findings<'_> {
+    pub fn history(&self, endpoint: Endpoint) -> Option<&History> {
+        let answered = self.answers.get(&endpoint).map(|answer| &answer.history);
+        answered.or_else(|| self.departures.get(&endpoint)?.history.as_ref())
+    }
+
+    /// Who and where a rank is, whether it is alive, and what it did last.
+    fn line(&self, rank: usize, endpoint: Endpoint) -> String {
+        let place = self.contacts.get(&endpoint).map_or("?", |contact| &contact.description);
+        let health = match self.departures.get(&endpoint) {
+            Some(departure) => departure.fate.to_string(),
+            None if self.answers.contains_key(&endpoint) => "is alive".into(),
+            None => "is alive but does not answer, as when it is stopped".into(),
+        };
+        let last = match self.history(endpoint).map(|history| history.records.last()) {
+            Some(Some(record)) => format!("; its last call was {record}, {}", record.state),
+            Some(None) => "; it has made no call".into(),
+            None => String::new(),
+        };
+        format!("rank {rank} ({place}) {health}{last}")
+    }
+
+    /// Where each member of a team stands in one call.
+    pub fn call(&self, name: CallName, members: &[Endpoint]) -> String {
+        let sighting = |&endpoint: &Endpoint| {
+            self.history(endpoint).map_or(Sighting::Unknown, |history| history.sighting(name))
+        };
+        let sightings: Vec<_> = members.iter().map(sighting).collect();
+        let mut text = String::new();
+        for (heading, wanted, has_lines) in [
+            ("never entered it", Sighting::NeverEntered, true),
+            ("not known to have entered it", Sighting::Unknown, true),
+            ("timed out in it", Sighting::Entered(State::TimedOut), true),
+            ("failed in it", Sighting::Entered(State::Failed), true),
+            ("in it", Sighting::Entered(State::Running), false),
+            ("finished it", Sighting::Entered(State::Done), false),
+        ] {
+            let ranks: Vec<_> = (0..members.len()).filter(|&rank| sightings[rank] == wanted).collect();
+            if !ranks.is_empty() {
+                _ = write!(text, "\n  {heading}: {}", list(&ranks));
+            }
+            for &rank in ranks.iter().take(if has_lines { MAX_LINES } else { 0 }) {
+                _ = write!(text, "\n    {}", self.line(rank, members[rank]));
+            }
+        }
+        if sightings
+            .iter()
+            .all(|sighting| matches!(sighting, Sighting::Entered(State::Running | State::Done)))
+        {
+            text += "\n  every rank has entered it, so one that is in it has stopped calling progress, or a link is down";
+        }
+        text
+    }
+
+    /// The state of a whole job: each call that is running somewhere, then each rank.
+    pub fn status(&self, ranks: &[Endpoint], teams: &HashMap<u64, Vec<Endpoint>>) -> String {
+        let mut running: Vec<&Record> = Vec::new();
+        for history in ranks.iter().filter_map(|endpoint| Some(&self.answers.get(endpoint)?.history)) {
+            // A rank's oldest running call is the one that holds it up.
+            let oldest = history.records.iter().find(|record| record.state == State::Running);
+            running.extend(oldest.filter(|oldest| running.iter().all(|known| known.name != oldest.name)));
+        }
+        let mut text = format!("{} ranks, {} collective(s) running", ranks.len(), running.len());
+        for record in running.into_iter().take(MAX_LINES) {
+            let standing = teams.get(&record.name.channel).map(|members| self.call(record.name, members));
+            _ = write!(text, "\n{record}{}", standing.unwrap_or_default());
+        }
+        ranks
+            .iter()
+            .enumerate()
+            .for_each(|(rank, &endpoint)| _ = write!(text, "\n{}", self.line(rank, endpoint)));
+        text
+    }
+}
+
+/// "rank 3", or "ranks 0-2, 5".
+fn list(ranks: &[usize]) -> String {
+    let runs = ranks.chunk_by(|&left, &right| left + 1 == right).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    format!("rank{} {}", if ranks.len() > 1 { "s" } else { "" }, runs.collect::<Vec<_>>().join(", "))
+}
