@@ -171,7 +171,11 @@ typedef struct tutti_call {
 
 /* What all ranks call one run of one collective. Runs that share a name match in the order posted. */
 typedef struct tutti_name {
-    uint64_t channel, sequence, round;
+    uint64_t channel, sequence;
+    uint32_t round;
+    /* No part of the name: a digest of the team's calls up to this one. A TL that finds a peer's
+     * to differ should fail the call with TUTTI_INVALID_PARAM. */
+    uint32_t history;
 } tutti_name_t;
 
 /* dst = (sources[0] + sources[1]) + ..., element by element. Any one source may be dst. */
@@ -296,6 +300,12 @@ typedef struct tutti_component {
     int32_t (*connect)(void *self, const tutti_peer_t *group, size_t count);
     int32_t (*poll_connect)(void *self);
     int32_t (*finish_connect)(void *self, const uint32_t *group, size_t count, uint64_t *capabilities);
+    /* Returns 1 if a task on host memory depends only on its buffers' addresses. The core may then
+     * keep it after the client is done with it, and post it for an identical call. */
+    int32_t (*is_reusable)(void *self);
+    /* Stands in for `post`, if set, when the caller will only wait. It may poll that one task for
+     * some microseconds. */
+    int32_t (*post_and_linger)(void *self, uint32_t task, const tutti_name_t *name);
 
     /* CL. What it points the core to lasts until the next call. */
     /* * Leaves `graph` alone to run the call whole on the best TL, and hears no more of the task.

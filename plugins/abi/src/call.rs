@@ -117,13 +117,16 @@ impl table::Call {
 
 impl table::Name {
     #[inline]
-    pub fn new(CallName { channel, sequence, round }: CallName) -> Self {
-        Self { channel, sequence, round: round.into() }
+    pub fn new(CallName { channel, sequence, round, history }: CallName) -> Self {
+        Self { channel, sequence, round: round.into(), history: history.into() }
     }
 
     #[inline]
     pub fn read(&self) -> CallName {
-        CallName { channel: self.channel, sequence: self.sequence, round: self.round as u16 }
+        CallName {
+            history: self.history as u16,
+            ..CallName::new(self.channel, self.sequence, self.round as u16)
+        }
     }
 }
 

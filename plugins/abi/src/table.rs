@@ -70,7 +70,7 @@ structures! {
         collective: u32, op: u32, root: u32, in_place: u32, bytes: usize,
         datatype: Datatype, input: Side, output: Side,
     }
-    Name { channel: u64, sequence: u64, round: u64, }
+    Name { channel: u64, sequence: u64, round: u32, history: u32, }
     Reduction {
         dst: Span, sources: *const tutti_component::Span, source_count: usize,
         datatype: *const Datatype, op: u32, divisor: u32, streaming: u32,
@@ -128,6 +128,8 @@ structures! {
         connect: Option<unsafe extern "C" fn(Opaque, *const Peer, usize) -> i32>,
         poll_connect: Option<unsafe extern "C" fn(Opaque) -> i32>,
         finish_connect: Option<unsafe extern "C" fn(Opaque, *const u32, usize, *mut u64) -> i32>,
+        is_reusable: Option<unsafe extern "C" fn(Opaque) -> i32>,
+        post_and_linger: Option<unsafe extern "C" fn(Opaque, u32, *const Name) -> i32>,
 
         compose: Option<
             unsafe extern "C" fn(Opaque, u32, u32, u32, *const Call, *const Services, *mut *const Graph) -> i32,

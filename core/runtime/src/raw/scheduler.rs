@@ -68,7 +68,8 @@ impl Scheduler {
         let names: Vec<_> = entries().filter(|e| e.kind() == Kind::Tl).map(|tl| tl.manifest.name).collect();
         for &entry in entries() {
             let (settings, is_requested) = (&config.settings(entry), config.is_requested(entry));
-            let setup = Setup { endpoint, settings, devices: &library.devices, is_requested, transports: &names };
+            let setup =
+                Setup { endpoint, settings, devices: &library.devices, is_requested, transports: &names };
             let opened = match entry.component {
                 Component::Cl(cl) => {
                     cl.open(&setup).map(|composer| layers.push(OpenLayer { entry, composer }))

@@ -15,7 +15,9 @@ pub const TABLE: table::Component = table::Component {
     finalize: Some(finalize),
     destroy_team: Some(destroy_team),
     init: Some(init),
-    post: Some(post),
+    post: Some(post::<false>),
+    post_and_linger: Some(post::<true>),
+    is_reusable: Some(is_reusable),
     progress: Some(progress),
     abort: Some(abort),
     create_team: Some(create_team),
@@ -57,10 +59,21 @@ unsafe extern "C" fn init(
     }
 }
 
-unsafe extern "C" fn post(this: Opaque, task: u32, name: *const table::Name) -> i32 {
-    let status = |posted| if posted == Posted::Running { RUNNING } else { OK };
+unsafe extern "C" fn is_reusable(this: Opaque) -> i32 {
     // SAFETY: the core keeps the header's rules.
-    unsafe { This::with(this, |tl| tl.transport.post(task, (*name).read()).map(status)) }
+    unsafe { This::with(this, |tl| Ok(tl.transport.is_reusable().into())) }
+}
+
+unsafe extern "C" fn post<const LINGERS: bool>(this: Opaque, task: u32, name: *const table::Name) -> i32 {
+    // SAFETY: the core keeps the header's rules.
+    unsafe {
+        This::with(this, |Open { transport, .. }| {
+            let name = (*name).read();
+            let posted =
+                if LINGERS { transport.post_and_linger(task, name) } else { transport.post(task, name) }?;
+            Ok(if posted == Posted::Running { RUNNING } else { OK })
+        })
+    }
 }
 
 unsafe extern "C" fn progress(this: Opaque, end: table::EndFn, core: Opaque) -> i32 {

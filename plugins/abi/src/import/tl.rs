@@ -38,6 +38,25 @@ impl Layer {
     }
 
     #[inline]
+    fn start(&mut self, task: TaskId, name: CallName, lingers: bool) -> Result<Posted> {
+        self.check()?;
+        let (instance, name) = (&self.instance, table::Name::new(name));
+        // SAFETY: the pointer outlives the call.
+        let status = unsafe {
+            if lingers {
+                call!(instance, post_and_linger(task, &name))
+            } else {
+                call!(instance, post(task, &name))
+            }
+        };
+        if !flag(status)? {
+            return Ok(Posted::Complete);
+        }
+        self.tasks[task as usize] = Run::Running;
+        Ok(Posted::Running)
+    }
+
+    #[inline]
     fn check(&self) -> Result<()> {
         self.fault.get().map_or(Ok(()), |fault| Err(fault.clone()))
     }
@@ -156,14 +175,17 @@ impl Transport for Layer {
         done(unsafe { call!(self.instance, init(task, team, algorithm.into(), &table::Call::new(call))) })
     }
 
+    fn is_reusable(&self) -> bool {
+        // SAFETY: no pointer is passed.
+        unsafe { call!(self.instance, is_reusable()) == 1 }
+    }
+
     fn post(&mut self, task: TaskId, name: CallName) -> Result<Posted> {
-        self.check()?;
-        // SAFETY: the pointer outlives the call.
-        if !flag(unsafe { call!(self.instance, post(task, &table::Name::new(name))) })? {
-            return Ok(Posted::Complete);
-        }
-        self.tasks[task as usize] = Run::Running;
-        Ok(Posted::Running)
+        self.start(task, name, false)
+    }
+
+    fn post_and_linger(&mut self, task: TaskId, name: CallName) -> Result<Posted> {
+        self.start(task, name, self.instance.table.post_and_linger.is_some())
     }
 
     fn progress(&mut self, ended: &mut Vec<Completion>) -> Activity {
