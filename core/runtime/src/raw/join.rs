@@ -130,7 +130,6 @@ pub(super) async fn join(context: Context, oob: &mut dyn Oob) -> Result<Meeting>
     let doors = encode(&listening.as_ref().map_or(&[][..], |(_, doors)| doors));
     let doors: Vec<Vec<SocketAddr>> = allgather(oob, doors, DOORS_BYTES, || _ = setup.poll(context)).await?;
 
-
     let mut verdict = context.with(|core| Ok(setup.finish(core)))?;
     match listening {
         Ok((ours, _)) => meet_watches(context, &ours, (&greetings, &cards, &doors), rank).await?,

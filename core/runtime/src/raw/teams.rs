@@ -24,8 +24,8 @@ pub(super) struct TeamState {
     pub selection: Arc<Selection>,
     /// The number of untagged calls initialised so far.
     pub sequence: u64,
-    /// A digest of their arguments.
-    pub history: u64,
+    /// A digest of the last one's arguments, unless a call has failed since.
+    pub previous: Option<u64>,
     /// The members that have gone, as of when this many peers had.
     pub departed: Vec<PeerId>,
     pub departures_seen: usize,
@@ -131,7 +131,7 @@ impl Teams {
             group,
             selection,
             sequence: 0,
-            history: 0,
+            previous: Some(0),
             departed: Vec::new(),
             departures_seen: 0,
             known_to: 0,
