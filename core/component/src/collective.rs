@@ -195,8 +195,8 @@ pub struct CallName {
     pub sequence: u64,
     /// How often a persistent request ran before, wrapping.
     pub round: u16,
-    /// A digest of the arguments of every untagged call on the team, up to this one. It is no part
-    /// of the name: a TL that finds a peer's to differ fails the call with `InvalidParam`.
+    /// A digest of the arguments of this call and the team's previous one, or 0. It is no part of
+    /// the name: if two ranks' differ and neither is 0, a TL fails the call with `InvalidParam`.
     pub history: u16,
 }
 

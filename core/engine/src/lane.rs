@@ -1,12 +1,12 @@
 //! Runs one segment's script. Each action returns whether it has finished.
 
-use tutti_component::{Error, PeerId, Reduction, Result, Span, Store, Ticket, bail, error};
+use tutti_component::{Error, PeerId, Reduction, Result, Span, Store, Ticket, bail};
 
 use crate::mailbox::Mailbox;
 use crate::message::Kind;
 use crate::script::{Action, Hole, Script, Verb};
 use crate::task::Call;
-use crate::{Arrival, Header, Link, Loan, Received};
+use crate::{Arrival, Fingerprint, Header, Link, Loan, Received};
 
 /// The sender's address, the witness's address, and the number that the witness holds.
 type OfferBody = [u64; 3];
@@ -243,35 +243,36 @@ impl<L: Link> Run<'_, L> {
         if arrival.header.fingerprint == expected.fingerprint && arrival.data.len() == len {
             return Ok(());
         }
-        Err(mismatch(
+        compare(
             self.call,
             from,
             [expected.fingerprint, arrival.header.fingerprint],
             [len, arrival.data.len()],
-        ))
+        )
     }
 }
 
 #[cold]
 #[inline(never)]
-fn mismatch(
+fn compare(
     call: &Call,
     from: PeerId,
-    [ours, theirs]: [crate::Fingerprint; 2],
+    [ours, theirs]: [Fingerprint; 2],
     [wanted, sent]: [usize; 2],
-) -> Error {
+) -> Result<()> {
     let (rank, other) = (call.rank_of(0), call.rank_of(from));
     if !ours.has_arguments_of(&theirs) {
-        error!(InvalidParam, "mismatched calls: rank {rank} called {ours}, but rank {other} called {theirs}")
+        bail!(InvalidParam, "mismatched calls: rank {rank} called {ours}, but rank {other} called {theirs}");
     } else if sent != wanted {
-        error!(
+        bail!(
             InvalidParam,
             "mismatched counts in {ours}: rank {other} sent {sent} bytes where rank {rank} expects {wanted}"
-        )
-    } else {
-        error!(
+        );
+    } else if ours.has_history() && theirs.has_history() {
+        bail!(
             InvalidParam,
-            "mismatched calls: ranks {rank} and {other} differ in an earlier call on this team, or in the counts of this {ours}"
-        )
+            "mismatched calls: ranks {rank} and {other} differ in their previous call, or in the counts of this {ours}"
+        );
     }
+    Ok(())
 }

@@ -92,6 +92,10 @@ impl Fingerprint {
         Self { size: bytes as u64 & Self::BYTES, ..self }
     }
 
+    pub(crate) fn has_history(&self) -> bool {
+        self.size > Self::BYTES
+    }
+
     /// Whether the two differ in nothing but their history.
     pub(crate) fn has_arguments_of(&self, other: &Self) -> bool {
         self.rest == other.rest && (self.size ^ other.size) & Self::BYTES == 0

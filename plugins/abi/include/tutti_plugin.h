@@ -173,8 +173,8 @@ typedef struct tutti_call {
 typedef struct tutti_name {
     uint64_t channel, sequence;
     uint32_t round;
-    /* No part of the name: a digest of the team's calls up to this one. A TL that finds a peer's
-     * to differ should fail the call with TUTTI_INVALID_PARAM. */
+    /* No part of the name: a digest of this call and the team's previous one, or 0. If two ranks'
+     * differ and neither is 0, a TL should fail the call with TUTTI_INVALID_PARAM. */
     uint32_t history;
 } tutti_name_t;
 

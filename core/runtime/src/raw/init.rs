@@ -52,10 +52,13 @@ impl Scheduler {
                 (Some(tag), _) => (CallName::TAGGED | u64::from(tag), 0, 0),
                 (None, true) => (CallName::TAGGED | UNTAGGED_SET, 0, 0),
                 (None, false) => {
-                    state.history =
-                        (state.history.rotate_left(27) ^ task.digest).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+                    let history = |previous: u64| {
+                        ((previous.rotate_left(27) ^ task.digest).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48)
+                            as u16
+                            | 1
+                    };
                     state.sequence += 1;
-                    (state.sequence - 1, 0, (state.history >> 48) as u16)
+                    (state.sequence - 1, 0, state.previous.replace(task.digest).map_or(0, history))
                 }
             };
         task.phase = Phase::Ready;

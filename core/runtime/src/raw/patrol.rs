@@ -214,6 +214,8 @@ impl Scheduler {
                 evidence: None,
             });
         }
+        // This rank has been told, so the next call need not fail for the same mismatch.
+        self.teams[task.owner].previous = None;
         let rank = self.teams[task.owner].rank;
         let error =
             error.during(format_args!("{} failed on rank {rank} ({})", task.signature.kind(), task.name));
