@@ -51,6 +51,15 @@ impl Job {
         });
     }
 
+    /// Like `run`, but each rank destroys its context as soon as it is done.
+    pub fn run_and_leave(mut self, body: impl Fn(&Rank<'_>) + Sync) {
+        self.run(|rank| {
+            body(rank);
+            rank.context.destroy();
+        });
+        self.contexts.clear();
+    }
+
     /// Like `run` on a new job, but reuses one that an earlier test left in good order.
     pub fn reuse(setup: Setup, ranks: usize, body: impl Fn(&Rank<'_>) + Sync) {
         let kept = KEPT.lock().extract_if(.., |job| job.setup == setup && job.contexts.len() == ranks).next();

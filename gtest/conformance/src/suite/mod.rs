@@ -43,7 +43,8 @@ const OF_EACH: &[(&str, Test)] = tests! {
     ordering: tags_match_in_any_order, one_tag_matches_in_posting_order, active_sets,
         active_sets_cross_with_one_tag, small_requests_in_opposite_orders, long_requests_in_opposite_orders,
         a_sender_runs_far_ahead, a_sleeper_blocks_no_other_team, a_rank_stops_when_its_request_ends,
-        more_calls_than_16_bits_count, more_rounds_than_16_bits_count, callbacks_fire_once_a_round;
+        a_rank_leaves_when_its_request_ends, more_calls_than_16_bits_count, more_rounds_than_16_bits_count,
+        callbacks_fire_once_a_round;
     teams: many_are_live_at_once, ids_are_reused, requests_outlive_their_team, threads_share_a_context,
         strangers_join_over_an_oob;
     failures: a_timeout_ends_the_wait, a_generous_timeout_never_fires, mismatched_sizes_are_an_error,

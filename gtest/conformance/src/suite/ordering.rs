@@ -204,6 +204,18 @@ pub fn a_rank_stops_when_its_request_ends(subject: &Subject, rng: &mut Rng) {
     });
 }
 
+/// What a rank has sent must still arrive once it has gone.
+pub fn a_rank_leaves_when_its_request_ends(subject: &Subject, rng: &mut Rng) {
+    for kind in [Allreduce, Bcast, Gather] {
+        for bytes in [8, 20_000, 600_000] {
+            let exercise = Case { root: 0, ..any_case(kind, 3, bytes, rng) }.into();
+            let receiver = if kind == Gather { 0 } else { 2 };
+            let job = Job::start(subject.setup(), 3);
+            job.run_and_leave(|rank| rank.run_with_latecomer(rank.world(), &exercise, receiver));
+        }
+    }
+}
+
 const PAST_16_BITS: usize = (1 << 16) + 64;
 
 pub fn more_calls_than_16_bits_count(subject: &Subject, rng: &mut Rng) {
