@@ -17,7 +17,7 @@ use crate::case::{Base, Case};
 use crate::exercise::Exercise;
 use crate::job::Job;
 use crate::live::{Buffers, Live};
-use crate::subject::Subject;
+use crate::subject::{Setup, Subject};
 use crate::watch::PATIENCE;
 
 pub fn within(timeout: Duration) -> Options {
@@ -73,10 +73,16 @@ pub fn a_generous_timeout_never_fires(subject: &Subject, rng: &mut Rng) {
 
 /// A rank that would receive from a peer with another count must fail.
 pub fn mismatched_sizes_are_an_error(subject: &Subject, rng: &mut Rng) {
+    mismatch(subject.setup(), &[[10, 11], [25_000, 25_001], [150_000, 170_000]], rng);
+    // Both are whole segments, so every message has the length that its receiver expects.
+    mismatch(subject.setup().segment(64), &[[160, 192]], rng);
+}
+
+fn mismatch(setup: Setup, counts: &[[usize; 2]], rng: &mut Rng) {
     let mut pairs = Vec::new();
     for kind in kinds().filter(|kind| !kind.is_signal()) {
         let with_none = kind.has_private_counts().then_some([0, 5]);
-        for counts in [[10, 11], [25_000, 25_001], [150_000, 170_000]].into_iter().chain(with_none) {
+        for counts in counts.iter().copied().chain(with_none) {
             for root in 0..if kind.is_rooted() { 2 } else { 1 } {
                 let case = Case { root, is_ragged: false, ..Case::new(kind, 2, 0, rng) };
                 let exercises =
@@ -86,7 +92,7 @@ pub fn mismatched_sizes_are_an_error(subject: &Subject, rng: &mut Rng) {
         }
     }
     let afterwards = any_case(Allreduce, 2, 100_000, rng).into();
-    Job::start(subject.setup(), 2).run(|rank| {
+    Job::start(setup, 2).run(|rank| {
         let team = rank.world();
         for (exercises, is_noticed) in &pairs {
             let mut live = rank.init(team, &exercises[rank.index]);
