@@ -8,4 +8,3 @@ use tutti_mc_cpu as _;
 use tutti_tl_self as _;
 use tutti_tl_shm as _;
 use tutti_tl_tcp as _;
-use tutti_tl_ucp as _;

@@ -2,3 +2,5 @@
 //! a build with Cargo's default features links them in.
 
 #![forbid(unsafe_code)]
+
+use tutti_tl_ucp as _;
