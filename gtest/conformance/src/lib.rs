@@ -34,6 +34,11 @@ pub use subject::Subject;
 
 /// Runs the tests of these subjects that the command line selects, as `cargo test` would.
 pub fn run(subjects: impl IntoIterator<Item = Subject>) -> ExitCode {
+    run_only(subjects, |_| true)
+}
+
+/// Like [`run`], but only with the tests whose names are wanted.
+pub fn run_only(subjects: impl IntoIterator<Item = Subject>, is_wanted: impl Fn(&str) -> bool) -> ExitCode {
     // One process holds both ends of every connection of several jobs.
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).expect("a soft limit can be raised");
@@ -41,7 +46,9 @@ pub fn run(subjects: impl IntoIterator<Item = Subject>) -> ExitCode {
     tutti::log::init(&Config::from_vars(None, [("UCC_LOG_LEVEL".into(), level)]));
     eprintln!("TUTTI_TEST_SEED={}", seed());
 
-    let trials = suite::trials(subjects.into_iter().map(|subject| &*Box::leak(subject.into())).collect());
+    let mut trials = suite::trials(subjects.into_iter().map(|subject| &*Box::leak(subject.into())).collect());
+    trials.retain(|trial| is_wanted(trial.name()));
+    assert!(!trials.is_empty(), "no test is wanted");
     let conclusion = libtest_mimic::run(&libtest_mimic::Arguments::from_args(), trials);
     job::end_kept();
     conclusion.exit_code()

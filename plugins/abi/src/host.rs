@@ -70,7 +70,8 @@ pub fn failure(status: i32) -> Error {
     let known = Status::from_repr(status).unwrap_or(Status::Failed);
     match &*cause {
         "" => Error::new(known, format_args!("a plugin gave status {status} and no cause")),
-        cause => Error::new(known, cause),
+        // The log has one line for each failure.
+        cause => Error::new(known, cause.trim_end().replace('\n', " ")),
     }
 }
 
