@@ -11,9 +11,10 @@ use crate::support::{command, has_tool, library, repository, run};
 const GREETING: &str = concat!("Tutti ", env!("CARGO_PKG_VERSION"), ": 42\n");
 
 /// Installs this build's library, with a stand-in for the command, and moves the tree.
-fn install() -> (TempDir, PathBuf) {
+pub fn install() -> (TempDir, PathBuf) {
     let root = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     fs::copy(library(), root.path().join("libucc.so")).unwrap();
+    fs::copy(library().with_file_name("libbundle.so"), root.path().join("libbundle.so")).unwrap();
     fs::write(root.path().join("tutti"), "#!/bin/sh\necho stand-in\n").unwrap();
     let (stage, moved) = (root.path().join("Ann's stage"), root.path().join("moved"));
     run(Command::new("make")

@@ -7,4 +7,5 @@ mod headers;
 mod install;
 mod library;
 mod open_mpi;
+mod plugins;
 mod support;

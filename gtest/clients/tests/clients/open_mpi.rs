@@ -23,7 +23,7 @@ fn mpi_program(prefix: &Path) -> &'static Path {
 }
 
 /// A launch of ranks that share the cores, and keep to shared memory and loopback.
-fn launch(prefix: &Path, ranks: u32) -> Command {
+pub fn launch(prefix: &Path, ranks: u32) -> Command {
     let mut mpirun = command(prefix.join("bin/mpirun"));
     let flags = "--allow-run-as-root --oversubscribe --bind-to none --timeout 150 --mca pml ob1 --mca btl self,sm \
                  --mca mpi_yield_when_idle 1 --mca coll_ucc_enable 1 --mca coll_ucc_priority 100 \

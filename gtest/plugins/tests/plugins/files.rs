@@ -130,7 +130,7 @@ fn an_installed_program_finds_the_plugins_of_its_prefix() {
     // A hard link needs the same file system.
     let prefix = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let [bin, plugins] = ["bin", "lib/tutti"].map(|directory| prefix.path().join(directory));
-    [&bin, &plugins].map(|directory| fs::create_dir_all(directory).unwrap());
+    [&bin, &plugins].iter().for_each(|directory| fs::create_dir_all(directory).unwrap());
     fs::hard_link(Path::new(env!("CARGO_BIN_EXE_plugin-job")), bin.join("job")).unwrap();
     link(&object_of("tl/dgram"), &plugins, "tl/dgram");
     Job::run_program(&bin.join("job"), RANKS, 60_000, |_, _| ()).succeeded().was_quiet().ran(8, "tl/dgram");
