@@ -188,12 +188,16 @@ static int32_t receive(struct office *office)
     return errno == EAGAIN ? TUTTI_OK : host->fail(TUTTI_FAILED, strerror(errno));
 }
 
-/* The link that points to the oldest letter with this envelope, or else to NULL. */
-static struct letter **find(struct office *office, struct envelope envelope)
+/* The link that points to the oldest letter of that call and sender, or else to NULL. */
+static struct letter **find(struct office *office, const tutti_name_t *name, uint32_t sender)
 {
     struct letter **link = &office->letters;
-    while (*link && memcmp(&(*link)->envelope, &envelope, sizeof envelope))
-        link = &(*link)->next;
+    for (; *link; link = &(*link)->next) {
+        const tutti_name_t *its = &(*link)->envelope.name;
+        if (its->channel == name->channel && its->sequence == name->sequence && its->round == name->round &&
+            (*link)->envelope.sender == sender)
+            break;
+    }
     return link;
 }
 
@@ -214,11 +218,12 @@ static int32_t advance(struct office *office, struct task *task)
 
     tutti_span_t sources[MOST_RANKS];
     for (uint32_t sender = 0; sender < team->size; sender++) {
-        struct letter *letter = *find(office, (struct envelope){task->name, sender});
+        struct letter *letter = *find(office, &task->name, sender);
         if (!letter)
             return TUTTI_RUNNING;
-        if (letter->len != sizeof(struct envelope) + call->bytes)
-            return host->fail(TUTTI_INVALID_PARAM, "a rank sent a vector of another length");
+        uint32_t theirs = letter->envelope.name.history, ours = task->name.history;
+        if (letter->len != sizeof(struct envelope) + call->bytes || (theirs && ours && theirs != ours))
+            return host->fail(TUTTI_INVALID_PARAM, "the ranks' calls differ");
         sources[sender] = (tutti_span_t){letter->vector, call->bytes};
     }
     tutti_reduction_t reduction = {.dst = call->output.span, .sources = sources, .source_count = team->size,
@@ -227,7 +232,7 @@ static int32_t advance(struct office *office, struct task *task)
     uint64_t ticket = 0;
     int32_t status = office->executor.table->start_reduce(office->executor.self, &reduction, &ticket);
     for (uint32_t sender = 0; sender < team->size; sender++) {
-        struct letter **link = find(office, (struct envelope){task->name, sender}), *letter = *link;
+        struct letter **link = find(office, &task->name, sender), *letter = *link;
         *link = letter->next;
         free(letter);
     }

@@ -30,12 +30,15 @@ const MAX_BYTES: Setting = Setting::new(
 )
 .shared();
 
-/// What precedes a vector: the name of the call, and the sender's rank. Anyone on the node can
-/// write to the socket, but a stranger cannot guess a name.
-type Envelope = [u8; 32];
+/// What precedes a vector: the name of the call, the sender's rank, and its history. Anyone on the
+/// node can write to the socket, but a stranger cannot guess a name.
+type Envelope = [u8; 40];
+/// Where the history starts. Letters match on what comes before it.
+const HISTORY: usize = 32;
 
 fn envelope(name: CallName, sender: Rank) -> Envelope {
-    let words = [name.channel, name.sequence, name.round.into(), sender.into()].map(u64::to_ne_bytes);
+    let words = [name.channel, name.sequence, name.round.into(), sender.into(), name.history.into()]
+        .map(u64::to_ne_bytes);
     std::array::from_fn(|index| words.as_flattened()[index])
 }
 
@@ -141,11 +144,19 @@ impl Mail {
         }
 
         let size = team.peers.len() as Rank;
-        let find = |sender| self.letters.iter().position(|letter| letter.0 == envelope(run.name, sender));
+        let find = |sender| {
+            self.letters
+                .iter()
+                .position(|letter| letter.0[..HISTORY] == envelope(run.name, sender)[..HISTORY])
+        };
         let Some(mut found) = (0..size).map(find).collect::<Option<Vec<_>>>() else { return Ok(false) };
         let sources: Vec<_> = found.iter().map(|&index| self.letters[index].1.span()).collect();
-        if let Some(sender) = sources.iter().position(|source| source.len() != task.output.len()) {
-            bail!(InvalidParam, "rank {sender} sent a vector of another length");
+        let fits = |(theirs, vector): &(Envelope, HostBuffer)| {
+            let (theirs, ours) = (&theirs[HISTORY..], u64::from(run.name.history).to_ne_bytes());
+            vector.span().len() == task.output.len() && (theirs == ours || theirs == [0; 8] || ours == [0; 8])
+        };
+        if let Some(sender) = found.iter().position(|&index| !fits(&self.letters[index])) {
+            bail!(InvalidParam, "the call of rank {sender} differs from this rank's");
         }
         let Task { output: dst, ref datatype, op, .. } = *task;
         let divisor = if op == ReduceOp::Avg { size } else { 1 };

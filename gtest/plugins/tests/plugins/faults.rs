@@ -38,11 +38,12 @@ fn a_tl_that_declines_or_bids_with_no_such_algorithm_gives_way() {
 #[test]
 fn a_panic_in_a_collective_fails_it() {
     let site = Site::with(&["tl/panicky"]);
-    for (method, milliseconds) in [("init", PATIENT), ("post", PATIENT), ("progress", PATIENT), ("abort", 1)]
-    {
-        let job = site.run_alone(milliseconds, &[("PANIC_IN", method)]);
+    for method in ["init", "post", "progress"] {
+        let job = site.run_alone(PATIENT, &[("PANIC_IN", method)]);
         job.failed_with("Failed", &format!("panicked: trouble in {method}"));
     }
+    // The TL never ends the task, and the request ends all the same.
+    site.run_alone(1, &[("PANIC_IN", "abort")]).logged("in abort").failed_with("TimedOut", "timed out");
 }
 
 #[test]
