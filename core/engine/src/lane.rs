@@ -120,8 +120,10 @@ impl<L: Link> Run<'_, L> {
     #[inline(always)]
     fn receive(&mut self, action: &Action, from: PeerId, dst: &[Span]) -> Result<bool> {
         let expected = action.header.named(&self.call.stamp);
-        if action.is_overlong {
-            self.mailbox.reassemble(from, &expected.key, action.len).map_err(self.blame(from))?;
+        if action.is_overlong
+            && !self.mailbox.reassemble(from, &expected, action.len).map_err(self.blame(from))?
+        {
+            return Ok(false);
         }
         let received = match L::BORROWS && self.cursor.is_placing {
             true => self.mailbox.link.receive(from, &expected, dst, self.loan),
@@ -168,7 +170,9 @@ impl<L: Link> Run<'_, L> {
         let expected = action.header.named(&self.call.stamp);
         if action.is_overlong {
             for &peer in from {
-                self.mailbox.reassemble(peer, &expected.key, action.len).map_err(self.blame(peer))?;
+                if !self.mailbox.reassemble(peer, &expected, action.len).map_err(self.blame(peer))? {
+                    return Ok(false);
+                }
             }
         }
         // While one source is late, the ones before it are not looked up again and again. They

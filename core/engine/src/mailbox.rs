@@ -169,16 +169,22 @@ impl<L: Link> Mailbox<L> {
         Ok(())
     }
 
-    /// Joins the fragments of an overlong message, once all are here.
+    /// Joins the fragments of an overlong message, once all are here, and says whether the oldest
+    /// message with its key can now be taken. Until then that may be a later, short one.
     #[cold]
-    pub fn reassemble(&mut self, from: PeerId, key: &Key, len: usize) -> Result<()> {
+    pub fn reassemble(&mut self, from: PeerId, expected: &Header, len: usize) -> Result<bool> {
+        let key = &expected.key;
+        let is_due = |oldest: Arrival| oldest.data.len() == len || oldest.header != *expected;
+        if self.find(from, key)?.is_some_and(is_due) {
+            return Ok(true);
+        }
         let fragment_key = key.with_kind(Kind::Fragment);
         while let Some(fragment) = self.link.find(from, &fragment_key)? {
             self.evict(from, fragment)?;
         }
         let count = len.div_ceil(self.link.max_message());
         let has_all = self.stored.get(&(from, fragment_key)).is_some_and(|queue| queue.len() >= count);
-        if has_all && !self.stored.contains_key(&(from, *key)) {
+        if has_all {
             let fragments: Vec<_> = (0..count).filter_map(|_| self.unstore(from, fragment_key)).collect();
             let data = HostBuffer::new(fragments.iter().map(|fragment| fragment.data.span().len()).sum())?;
             fragments.iter().map(|fragment| fragment.data.span()).fold(0, |offset, part| {
@@ -186,8 +192,9 @@ impl<L: Link> Mailbox<L> {
                 offset + part.len()
             });
             self.store(from, Stored { header: Header { key: *key, ..fragments[0].header }, data });
+            self.stored.get_mut(&(from, *key)).expect("it was just stored").rotate_right(1);
         }
-        Ok(())
+        Ok(has_all)
     }
 
     /// Makes room for every peer that is stuck, and says whether any message moved. Errors are left
