@@ -66,7 +66,8 @@ impl Case {
         let cheap = [(Uint8, Sum), (Int32, Sum), (Uint64, Sum)];
         let varied = [(Uint8, Sum), (Int16, Sum), (Int32, Sum), (Int64, Avg), (Float32, Avg), (Float64, Sum)];
         let (scalar, op) = *rng.choice(if bytes > 4096 { &cheap[1..] } else { &varied }).unwrap();
-        let (scalar, op) = if bytes % scalar.size() == 0 || bytes > 4096 { (scalar, op) } else { cheap[0] };
+        let (scalar, op) =
+            if bytes.is_multiple_of(scalar.size()) || bytes > 4096 { (scalar, op) } else { cheap[0] };
         Self {
             kind,
             ranks,

@@ -97,5 +97,7 @@ pub fn elements_larger_than_a_segment(subject: &Subject, rng: &mut Rng) {
         let team = rank.world();
         exercises.iter().for_each(|exercise| rank.run(team, exercise));
         rank.run_together(team, &exercises[..6]);
+        (0..3).for_each(|late| rank.run_with_latecomer(team, &exercises[1], late));
+        (0..20).for_each(|_| rank.run_together(team, &exercises[..2]));
     });
 }
