@@ -27,7 +27,7 @@ const BUSY_PATIENCE: usize = 1 << 14;
 /// The cache of programs is emptied when it has more than this many.
 const MAX_PROGRAMS: usize = 4096;
 /// Polls of a task whose caller is waiting, before it joins the running ones: some microseconds.
-const LINGER: usize = 256;
+const LINGER: usize = 512;
 
 struct Team {
     rank: Rank,
@@ -74,9 +74,9 @@ impl<L: Link> Engine<L> {
         })
     }
 
-    /// Starts a task, and polls it up to `polls` times.
+    /// Starts a task, which may poll `patience` times for its messages.
     #[inline(always)]
-    fn start(&mut self, id: TaskId, name: CallName, mut polls: usize) -> Result<Posted> {
+    fn start(&mut self, id: TaskId, name: CallName, patience: usize) -> Result<Posted> {
         self.mailbox.check_unused(name)?;
         let task = task(&mut self.tasks, id);
         if task.lane_bytes > 0 {
@@ -90,19 +90,14 @@ impl<L: Link> Engine<L> {
             self.witnessed += 1;
             witness.span().slice(0, 8).write(&self.witnessed.to_ne_bytes());
         }
-        task.rewind(id, name);
-        loop {
-            if let Some(outcome) = advance(task, &mut self.mailbox, &mut self.scratch) {
-                return outcome.map(|()| Posted::Complete);
-            }
-            polls -= 1;
-            if polls == 0 || task.call.layout.segments > 1 {
-                self.running.push(id);
-                self.waited = 0;
-                return Ok(Posted::Running);
-            }
-            self.mailbox.link.poll();
+        task.rewind(id, name, patience);
+        if let Some(outcome) = advance(task, &mut self.mailbox, &mut self.scratch) {
+            return outcome.map(|()| Posted::Complete);
         }
+        task.lose_patience();
+        self.running.push(id);
+        self.waited = 0;
+        Ok(Posted::Running)
     }
 
     /// Unblocks peers whose messages nothing here is taking yet, and says whether any moved.
@@ -272,7 +267,7 @@ impl<L: Link> Transport for Engine<L> {
     }
 
     fn post(&mut self, id: TaskId, name: CallName) -> Result<Posted> {
-        self.start(id, name, 1)
+        self.start(id, name, 0)
     }
 
     fn post_and_linger(&mut self, id: TaskId, name: CallName) -> Result<Posted> {

@@ -29,6 +29,8 @@ pub(crate) struct Cursor {
     /// Within an overlong message, the bytes already sent to the next peer.
     bytes_done: usize,
     is_placing: bool,
+    /// How many more times to look for a message that has not come, before giving up the turn.
+    pub patience: usize,
     /// Device work that must finish before the next action.
     pub pending: Ticket,
 }
@@ -125,11 +127,16 @@ impl<L: Link> Run<'_, L> {
         {
             return Ok(false);
         }
-        let received = match L::BORROWS && self.cursor.is_placing {
-            true => self.mailbox.link.receive(from, &expected, dst, self.loan),
-            false => self.mailbox.receive(from, &expected, dst, self.loan),
+        let received = loop {
+            let received = match L::BORROWS && self.cursor.is_placing {
+                true => self.mailbox.link.receive(from, &expected, dst, self.loan),
+                false => self.mailbox.receive(from, &expected, dst, self.loan),
+            };
+            match received.map_err(self.blame(from))? {
+                Received::Nothing if self.lingers() => {}
+                received => break received,
+            }
         };
-        let received = received.map_err(self.blame(from))?;
         if L::BORROWS {
             self.cursor.is_placing = matches!(received, Received::Placing);
         }
@@ -152,11 +159,24 @@ impl<L: Link> Run<'_, L> {
     /// The checked message from `from`, if it has arrived.
     #[inline(always)]
     fn find(&mut self, from: PeerId, expected: &Header, len: usize) -> Result<Option<Arrival>> {
-        let Some(arrival) = self.mailbox.find(from, &expected.key).map_err(self.blame(from))? else {
-            return Ok(None);
-        };
-        self.check(from, &arrival, expected, len)?;
-        Ok(Some(arrival))
+        loop {
+            if let Some(arrival) = self.mailbox.find(from, &expected.key).map_err(self.blame(from))? {
+                self.check(from, &arrival, expected, len)?;
+                return Ok(Some(arrival));
+            } else if !self.lingers() {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Whether to look again at once.
+    #[inline(always)]
+    fn lingers(&mut self) -> bool {
+        self.cursor.patience > 0 && {
+            self.cursor.patience -= 1;
+            self.mailbox.link.poll();
+            true
+        }
     }
 
     #[inline(always)]
@@ -168,6 +188,28 @@ impl<L: Link> Run<'_, L> {
         holes: &mut [Hole],
     ) -> Result<bool> {
         let expected = action.header.named(&self.call.stamp);
+        if let ([peer], [hole], [dst, sources @ ..], false) = (from, &*holes, &mut *spans, action.is_overlong)
+            && sources.len() == action.width as usize
+        {
+            // One block from one peer, as in a ring or a team of two.
+            let Some(arrival) = self.find(*peer, &expected, action.len)? else { return Ok(false) };
+            sources[hole.position - 1] = arrival.data;
+            self.combine(action, *dst, sources)?;
+            self.mailbox.release(*peer, &expected.key, arrival.handle);
+            return Ok(true);
+        }
+        self.reduce_many(action, &expected, from, spans, holes)
+    }
+
+    #[inline(never)]
+    fn reduce_many(
+        &mut self,
+        action: &Action,
+        expected: &Header,
+        from: &[PeerId],
+        spans: &mut [Span],
+        holes: &mut [Hole],
+    ) -> Result<bool> {
         if action.is_overlong {
             for &peer in from {
                 if !self.mailbox.reassemble(peer, &expected, action.len).map_err(self.blame(peer))? {
@@ -178,12 +220,12 @@ impl<L: Link> Run<'_, L> {
         // While one source is late, the ones before it are not looked up again and again. They
         // must be in the end, since a sweep may have moved them.
         let late = self.cursor.peers_done;
-        if late > 0 && self.find(from[late], &expected, action.len)?.is_none() {
+        if late > 0 && self.find(from[late], expected, action.len)?.is_none() {
             return Ok(false);
         }
         let stride = 1 + action.width as usize;
-        for (index, (&peer, hole)) in from.iter().zip(&mut *holes).enumerate() {
-            let Some(arrival) = self.find(peer, &expected, action.len)? else {
+        for (index, hole) in holes.iter_mut().enumerate() {
+            let Some(arrival) = self.find(from[index], expected, action.len)? else {
                 self.cursor.peers_done = index;
                 return Ok(false);
             };
@@ -194,17 +236,28 @@ impl<L: Link> Run<'_, L> {
                 (block, offset) = (block + stride, offset + len);
             }
         }
-        let (&Action { divisor, store, .. }, Call { datatype, op, executor, .. }) = (action, self.call);
         let mut rest = &*spans;
         while let Some(([dst, sources @ ..], later)) = rest.split_at_checked(stride) {
-            self.cursor.pending =
-                executor.reduce(&Reduction { dst: *dst, sources, datatype, op: *op, divisor, store })?;
+            self.combine(action, *dst, sources)?;
             rest = later;
         }
-        for (&peer, hole) in from.iter().zip(holes) {
-            self.mailbox.release(peer, &expected.key, hole.handle);
+        for (index, hole) in holes.iter().enumerate() {
+            self.mailbox.release(from[index], &expected.key, hole.handle);
         }
         Ok(true)
+    }
+
+    #[inline(always)]
+    fn combine(
+        &mut self,
+        &Action { divisor, store, .. }: &Action,
+        dst: Span,
+        sources: &[Span],
+    ) -> Result<()> {
+        let Call { datatype, op, executor, .. } = self.call;
+        self.cursor.pending =
+            executor.reduce(&Reduction { dst, sources, datatype, op: *op, divisor, store })?;
+        Ok(())
     }
 
     #[inline(always)]

@@ -76,14 +76,18 @@ impl Task {
         }
     }
 
-    /// Goes back to the start, for a run called `name`.
+    /// Goes back to the start, for a run called `name`. A short task will look `patience` times for
+    /// messages that have not come.
     #[inline(always)]
-    pub fn rewind(&mut self, id: TaskId, name: CallName) {
+    pub fn rewind(&mut self, id: TaskId, name: CallName, patience: usize) {
         (self.call.name, self.call.stamp) = (name, Header::stamp(name));
         if self.is_resolved {
             self.lanes[0].cursor = Cursor::default();
         } else {
             self.open_lanes(id);
+        }
+        if self.call.layout.segments == 1 {
+            self.lanes[0].cursor.patience = patience;
         }
     }
 
@@ -147,6 +151,11 @@ impl Task {
             self.run(if lane < window { lane } else { lane - window }, mailbox)?;
         }
         Ok(())
+    }
+
+    /// Ends the waiting that `rewind` allowed.
+    pub fn lose_patience(&mut self) {
+        self.lanes[0].cursor.patience = 0;
     }
 
     /// Starts to give up: nothing new is begun, and whatever has the task's memory is told to stop.

@@ -142,6 +142,17 @@ impl ShmLink {
         Ok(Self { pairs: Vec::new(), pool: None, meetings, joined })
     }
 
+    #[inline(never)]
+    fn multicast_inline(&mut self, to: &[PeerId], header: Header, data: Span) -> usize {
+        for (sent, &peer) in to.iter().enumerate() {
+            match pair(&mut self.pairs, peer) {
+                pair if !pair.producer.is_full() => pair.push_inline(&header, data),
+                _ => return sent + self.send_slowly(&to[sent..], header, &[data]),
+            }
+        }
+        to.len()
+    }
+
     /// Sends what needs a slot, comes in parts, or meets a ring that looks full.
     #[inline(never)]
     fn send_slowly(&mut self, to: &[PeerId], header: Header, data: &[Span]) -> usize {
@@ -257,20 +268,21 @@ impl Link for ShmLink {
             [only] if only.len() <= INLINE_BYTES => only,
             _ => return Ok(self.send_slowly(to, *header, data)),
         };
-        for (sent, &peer) in to.iter().enumerate() {
-            match pair(&mut self.pairs, peer) {
-                pair if !pair.producer.is_full() => pair.push_inline(header, inline),
-                _ => return Ok(sent + self.send_slowly(&to[sent..], *header, data)),
-            }
+        if let [peer] = *to
+            && let pair = pair(&mut self.pairs, peer)
+            && !pair.producer.is_full()
+        {
+            pair.push_inline(header, inline);
+            return Ok(1);
         }
-        Ok(to.len())
+        Ok(self.multicast_inline(to, *header, inline))
     }
 
     #[inline(always)]
     fn find(&mut self, from: PeerId, key: &Key) -> Result<Option<Arrival>> {
-        let key: &[u64; 3] = bytemuck::cast_ref(key);
-        pair(&mut self.pairs, from)
-            .find(|cell| key.iter().zip(&cell.body).all(|(&ours, theirs)| theirs.load(Relaxed) == ours))
+        let key: [u64; 3] = bytemuck::cast(*key);
+        let differs = |cell: &Cell, word: usize| cell.body[word].load(Relaxed) ^ key[word];
+        pair(&mut self.pairs, from).find(|cell| differs(cell, 0) | differs(cell, 1) | differs(cell, 2) == 0)
     }
 
     fn oldest(&mut self, from: PeerId) -> Result<Option<Arrival>> {

@@ -60,10 +60,14 @@ impl<const N: usize> Producer<N> {
     ) {
         let cell = &cells[self.tail as usize % N];
         // The second line goes first, so that the one being polled changes hands only once.
-        for (index, word) in cell.body[H..][..count].iter().enumerate().rev() {
-            word.store(rest(index), Relaxed);
+        let mut index = count.min(BODY - H);
+        while index > 0 {
+            index -= 1;
+            cell.body[H + index].store(rest(index), Relaxed);
         }
-        cell.body.iter().zip(head).for_each(|(word, &value)| word.store(value, Relaxed));
+        for (index, &value) in head.iter().enumerate() {
+            cell.body[index].store(value, Relaxed);
+        }
         cell.stamp_and_len.store(u64::from(stamp(self.tail)) | u64::from(len) << 32, Release);
         self.tail += 1;
     }
