@@ -8,6 +8,7 @@ use tutti_component::{
 use tutti_plan::{ALGORITHMS, Algorithm};
 
 use crate::Pace;
+use crate::cache::Cache;
 
 const RADIX: SettingType = SettingType::Ranged { min: 0, max: 1 << 16 };
 
@@ -38,7 +39,7 @@ const STREAM_FROM: Setting = Setting::new(
     "STREAM_FROM",
     SettingType::Bytes { min: 0, max: u64::MAX },
     "auto",
-    "The size of output from which results bypass the cache. The default follows the last-level cache.",
+    "The size of output from which results bypass the cache. The default follows the processor's caches.",
 );
 
 /// UCC's pipeline settings, with the algorithm that each is for.
@@ -69,7 +70,7 @@ pub(crate) struct Tuning {
     segment: Option<usize>,
     window: Option<usize>,
     stream_from: Option<usize>,
-    cache_bytes: usize,
+    cache: Cache,
     radix: Ranged,
     /// Indexed by algorithm.
     rows: Vec<(Ranged, Pipeline)>,
@@ -94,7 +95,7 @@ impl Tuning {
             segment: number(&SEGMENT_SIZE),
             window: number(&WINDOW),
             stream_from: number(&STREAM_FROM),
-            cache_bytes: last_level_cache(),
+            cache: Cache::of_this_machine(),
             radix: settings.ranged(&KN_RADIX),
             rows: ALGORITHMS.iter().map(of_row).collect(),
         }
@@ -137,22 +138,9 @@ impl Tuning {
     #[inline]
     pub fn outgrows_cache(&self, call: &Collective<'_>, shape: &TeamShape) -> bool {
         let output = call.output.span.len();
-        match self.stream_from {
-            Some(from) => output >= from,
-            None => {
-                (call.input.span.len() + output).saturating_mul(shape.max_per_node as usize)
-                    > self.cache_bytes
-            }
-        }
+        self.stream_from.map_or_else(
+            || !self.cache.keeps(call.input.span.len(), output, shape.max_per_node),
+            |from| output >= from,
+        )
     }
-}
-
-/// The size of the first processor's last-level cache, or a usual one if the kernel does not tell.
-fn last_level_cache() -> usize {
-    let size = |index| {
-        let text =
-            std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{index}/size")).ok()?;
-        Some(text.trim().strip_suffix('K')?.parse::<usize>().ok()? << 10)
-    };
-    (0..5).filter_map(size).max().unwrap_or(32 << 20)
 }

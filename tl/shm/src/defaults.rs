@@ -1,4 +1,9 @@
 //! Which algorithm runs at which size, and at what pace.
+//!
+//! Small calls take one round, or few rounds on a team too large for every rank to poll every
+//! other. Larger ones share the work out, so that each byte is staged and reduced once. Every
+//! reduction here combines all inputs at once and in rank order. Where ranks outnumber cores, a
+//! round costs a trip through the scheduler, so the total work counts and not its spread.
 
 use strum::VariantArray;
 use tutti_component::{CollType, Collective, Offer, TeamShape};
@@ -7,6 +12,7 @@ use tutti_engine::{Pace, Switch};
 use crate::SCORE;
 use crate::pool::LARGE_SLOT;
 
+const KIB: usize = 1 << 10;
 const NEVER: usize = usize::MAX;
 
 pub fn offers(shape: &TeamShape, can_pull: bool) -> Vec<Offer> {
@@ -14,16 +20,48 @@ pub fn offers(shape: &TeamShape, can_pull: bool) -> Vec<Offer> {
     CollType::VARIANTS.iter().flat_map(of).collect()
 }
 
-fn switches(collective: CollType, shape: &TeamShape, _can_pull: bool) -> Vec<Switch> {
+fn switches(collective: CollType, shape: &TeamShape, can_pull: bool) -> Vec<Switch> {
     use CollType::*;
-    let ranks = shape.size as usize;
+    let (ranks, is_crowded) = (shape.size as usize, shape.crowded);
+    let (is_pair, is_wide) = (ranks <= 2, ranks > 16 && !is_crowded);
+    // The kernel's copy saves one of two, but is slower, and costs a round trip and a system call.
+    let single_copy = |block: usize| (if can_pull { ranks * block } else { NEVER }, "single_copy");
     match collective {
-        Allreduce => vec![(0, "one_shot"), (if ranks > 2 { 4096 } else { NEVER }, "two_shot")],
+        Allreduce if is_pair => vec![(0, "one_shot")],
+        Allreduce if is_wide => vec![(0, "gathered"), (128, "star"), (4 * KIB, "two_shot")],
+        Allreduce if is_crowded => vec![(0, "one_shot"), (16 * KIB / ranks, "star"), (64 * KIB, "two_shot")],
+        Allreduce => vec![(0, "one_shot"), (16 * KIB / ranks, "two_shot")],
+        Reduce if is_pair || is_crowded => vec![(0, "linear")],
+        Reduce if is_wide => vec![(0, "gathered"), (128, "linear"), (4 * KIB, "two_shot")],
+        Reduce => vec![(0, "linear"), (32 * KIB / ranks, "two_shot")],
+        // The size of a reduce-scatter is that of one block.
+        ReduceScatter if is_wide => vec![(0, "gathered"), (32, "linear")],
+        ReduceScatterv if is_wide => vec![(0, "gathered"), (ranks * 32, "linear")],
+        Bcast if is_wide => vec![(0, "knomial"), (KIB, "linear")],
+        // With more readers, staging a block once is the smaller part of the work.
+        Allgather | Allgatherv if is_pair => vec![(0, "linear"), single_copy(128 * KIB)],
+        Allgather | Allgatherv if is_wide => vec![(0, "bruck"), (ranks * 64, "linear")],
+        Alltoall if is_wide => vec![(0, "bruck"), (ranks * 32, "linear"), single_copy(32 * KIB)],
+        Alltoall => vec![(0, "linear"), single_copy(128 * KIB)],
+        // Receivers copy side by side, where the root would stage for each in turn.
+        Scatter if is_wide => vec![(0, "knomial"), (ranks * 64, "linear"), single_copy(16 * KIB)],
+        Scatter if !is_pair => vec![(0, "linear"), single_copy(32 * KIB)],
+        Gather if is_wide => vec![(0, "knomial"), (ranks * 64, "linear")],
+        Barrier if is_wide => vec![(0, "dissemination")],
+        Barrier if ranks > 16 => vec![(0, "star")],
+        Fanin | Fanout if is_wide => vec![(0, "knomial")],
         _ => vec![(0, "linear")],
     }
 }
 
 #[inline]
-pub fn pace(_shape: &TeamShape, _call: &Collective<'_>, is_pulling: bool) -> Pace {
-    Pace { segment: if is_pulling { 1 << 20 } else { LARGE_SLOT }, window: 2 }
+pub fn pace(shape: &TeamShape, call: &Collective<'_>, is_pulling: bool) -> Pace {
+    let segment = match call.kind {
+        _ if is_pulling => (4 * KIB * KIB / shape.size as usize).max(LARGE_SLOT),
+        // Data flows one way, so the receiver idles until the first segment is staged.
+        CollType::Bcast | CollType::Reduce if call.bytes <= LARGE_SLOT && !shape.crowded => 8 * KIB,
+        _ => LARGE_SLOT,
+    };
+    // The pool holds a few segments for each peer only up to this many.
+    Pace { segment, window: if shape.size <= 64 { 2 } else { 1 } }
 }

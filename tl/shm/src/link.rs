@@ -1,7 +1,7 @@
 //! Messages over the rings. Short data travels in its cell; longer data in a slot of the pool.
 
 use tutti_component::{
-    Capabilities, Collective, HostBuffer, Peer, PeerId, Result, Span, TeamShape, bail, error,
+    Activity, Capabilities, Collective, HostBuffer, Peer, PeerId, Result, Span, TeamShape, bail, error,
 };
 use tutti_engine::{Arrival, Header, Key, Link, Loan, Pace};
 
@@ -9,7 +9,7 @@ use crate::atomic::Ordering::Relaxed;
 use crate::meeting::{Meetings, Theirs};
 use crate::pool::{LARGE_SLOT, Pool};
 use crate::ring::{BODY, Cell, Consumer, Producer};
-use crate::segment::{CELLS, LaneMapping};
+use crate::segment::{CELLS, LaneMapping, claim_line};
 use crate::{CAN_PULL, defaults, single_copy};
 
 const HEADER_WORDS: usize = size_of::<Header>() / 8;
@@ -72,6 +72,7 @@ impl Pair {
         let head: &[u64; HEADER_WORDS] = bytemuck::cast_ref(header);
         let (cells, words) = (&self.ours.lane().cells, data.len().div_ceil(8));
         self.producer.push(cells, data.len() as u32, head, words, |index| data.word(index).to_le());
+        self.claim_next_cell();
     }
 
     /// Sends a cell that points to `len` bytes at `offset`.
@@ -80,6 +81,13 @@ impl Pair {
         self.held[self.producer.tail as usize % CELLS] = held;
         let head: &[u64; HEADER_WORDS] = bytemuck::cast_ref(header);
         self.producer.push(&self.ours.lane().cells, len as u32, head, 1, |_| offset);
+        self.claim_next_cell();
+    }
+
+    /// The peer will not look at the next cell until its next call, so its line can be had now.
+    #[inline(always)]
+    fn claim_next_cell(&self) {
+        claim_line((&raw const self.ours.lane().cells[self.producer.tail as usize % CELLS]).addr());
     }
 
     /// Asks the peer to make room, and returns the number of peers sent to: none.
@@ -283,6 +291,14 @@ impl Link for ShmLink {
         let key: [u64; 3] = bytemuck::cast(*key);
         let differs = |cell: &Cell, word: usize| cell.body[word].load(Relaxed) ^ key[word];
         pair(&mut self.pairs, from).find(|cell| differs(cell, 0) | differs(cell, 1) | differs(cell, 2) == 0)
+    }
+
+    #[inline(always)]
+    fn poll(&mut self) -> Activity {
+        if let Some(pool) = &mut self.pool {
+            pool.warm_up();
+        }
+        Activity::Idle
     }
 
     fn oldest(&mut self, from: PeerId) -> Result<Option<Arrival>> {

@@ -1,8 +1,10 @@
 //! The slots in which a context stages what it sends.
 
+use std::ops::Range;
+
 use tutti_component::{Result, Span};
 
-use crate::segment::{Mapping, Segment};
+use crate::segment::{Mapping, Segment, claim_line};
 
 /// The longest message. A few of these, with their sources and results, stay in a core's own cache.
 pub const LARGE_SLOT: usize = 32 << 10;
@@ -26,6 +28,8 @@ pub struct Pool {
     mapping: Mapping,
     slots: Vec<Slot>,
     classes: [Class; 2],
+    /// The offsets in the next slot that a message like the last would fill, and are not yet claimed.
+    unclaimed: Range<usize>,
 }
 
 impl Pool {
@@ -42,7 +46,7 @@ impl Pool {
             }
             Class { free: (first..slots.len() as u16).rev().collect(), share: counts[class] as u16 / 2 }
         });
-        Ok(Self { mapping: segment.grow(len)?.1, slots, classes })
+        Ok(Self { mapping: segment.grow(len)?.1, slots, classes, unclaimed: 0..0 })
     }
 
     pub fn len(&self) -> usize {
@@ -68,9 +72,31 @@ impl Pool {
     #[inline]
     pub fn take(&mut self, len: usize, readers: usize) -> Option<(u16, u64, Span)> {
         let index = self.classes[Self::class_for(len)].free.pop()?;
+        self.expect(len);
         let slot = &mut self.slots[index as usize];
         slot.readers = readers as u16;
         Some((index, slot.offset.into(), self.mapping.span().slice(slot.offset as usize, len)))
+    }
+
+    /// Notes that the next message will probably have `len` bytes.
+    #[inline]
+    fn expect(&mut self, len: usize) {
+        let next = self.classes[Self::class_for(len)]
+            .free
+            .last()
+            .map(|&slot| self.slots[slot as usize].offset as usize);
+        self.unclaimed = next.map_or(0..0, |offset| offset..offset + len);
+    }
+
+    /// Spends an idle moment on taking a few lines of the next slot back from their last readers'
+    /// caches, which is most of the cost of staging a short message.
+    #[inline(always)]
+    pub fn warm_up(&mut self) {
+        if !self.unclaimed.is_empty() {
+            let start = self.mapping.span().address() + self.unclaimed.start;
+            (0..4).for_each(|line| claim_line(start + 64 * line));
+            self.unclaimed.start += 256;
+        }
     }
 
     /// Notes that one reader has finished with a slot, and gives the slot's class.

@@ -40,6 +40,19 @@ pub fn os_error(action: &str, errno: Errno) -> Error {
     }
 }
 
+/// Asks for the cache line at `address` to be made ready for writing.
+#[inline(always)]
+pub fn claim_line(address: usize) {
+    // SAFETY: a prefetch changes no memory and cannot fault, at any address. Processors that lack
+    // `prefetchw` run it as a no-op.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
+    }
+}
+
 /// A shared mapping, which stays at one address until it is dropped.
 pub struct Mapping {
     start: NonNull<u8>,
