@@ -270,3 +270,37 @@ mod allocations {
         assert_eq!(counts, Ok(vec![(true, 0); 2]));
     }
 }
+
+/// Whether allreduce, reduce and reduce_scatter on five ranks all give the sum in rank order.
+fn sums_in_rank_order(settings: &[(&str, &str)], count: usize) -> bool {
+    let builder =
+        settings.iter().try_fold(tutti::Builder::new(), |builder, (name, value)| builder.set(name, value));
+    // Of such different magnitudes that the order of addition shows.
+    let value =
+        |rank: usize, index: usize| ((rank * 7 + index % 13) as f32).sin() * 10f32.powi(rank as i32 % 3);
+    let expected: Vec<f32> =
+        (0..5 * count).map(|index| (0..5).map(|rank| value(rank, index)).sum()).collect();
+    let verdicts = builder.unwrap().threads(5, |team| {
+        let input: Vec<f32> = (0..5 * count).map(|index| value(team.rank(), index)).collect();
+        let (mut all, mut at_root, mut part) = (vec![0.0; 5 * count], vec![0.0; 5 * count], vec![0.0; count]);
+        team.allreduce(&input, &mut all, tutti::ReduceOp::Sum).run()?;
+        team.reduce(&input, &mut at_root, tutti::ReduceOp::Sum, 3).run()?;
+        team.reduce_scatter(&input, &mut part, tutti::ReduceOp::Sum).run()?;
+        Ok(all == expected
+            && part == expected[team.rank() * count..][..count]
+            && (team.rank() != 3 || at_root == expected))
+    });
+    verdicts.unwrap().into_iter().all(|is_in_order| is_in_order)
+}
+
+#[test]
+fn reproducible_sums_have_the_same_bits_at_any_size_on_any_transport() {
+    let rings = ("UCC_TL_SHM_TUNE", "allreduce,reduce,reduce_scatter:@ring");
+    assert!(!sums_in_rank_order(&[rings], 100), "the inputs must be able to show the order");
+    for count in [1, 100, 100_001] {
+        let reproducible = ("UCC_REPRODUCIBLE", "y");
+        assert!(sums_in_rank_order(&[reproducible], count));
+        assert!(sums_in_rank_order(&[reproducible, rings], count));
+        assert!(sums_in_rank_order(&[reproducible, ("UCC_TLS", "tcp"), ("UCC_TL_TCP_IFACE", "lo")], count));
+    }
+}

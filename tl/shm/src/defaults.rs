@@ -13,6 +13,7 @@ use crate::SCORE;
 use crate::pool::LARGE_SLOT;
 
 const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
 const NEVER: usize = usize::MAX;
 
 pub fn offers(shape: &TeamShape, can_pull: bool) -> Vec<Offer> {
@@ -31,15 +32,19 @@ fn switches(collective: CollType, shape: &TeamShape, can_pull: bool) -> Vec<Swit
         Allreduce if is_wide => vec![(0, "gathered"), (128, "star"), (4 * KIB, "two_shot")],
         Allreduce if is_crowded => vec![(0, "one_shot"), (16 * KIB / ranks, "star"), (64 * KIB, "two_shot")],
         Allreduce => vec![(0, "one_shot"), (16 * KIB / ranks, "two_shot")],
-        Reduce if is_pair || is_crowded => vec![(0, "linear")],
+        Reduce if is_pair => vec![(0, "linear")],
+        Reduce if is_crowded => vec![(0, "linear"), (128 * KIB, "two_shot")],
         Reduce if is_wide => vec![(0, "gathered"), (128, "linear"), (4 * KIB, "two_shot")],
         Reduce => vec![(0, "linear"), (32 * KIB / ranks, "two_shot")],
         // The size of a reduce-scatter is that of one block.
         ReduceScatter if is_wide => vec![(0, "gathered"), (32, "linear")],
         ReduceScatterv if is_wide => vec![(0, "gathered"), (ranks * 32, "linear")],
         Bcast if is_wide => vec![(0, "knomial"), (KIB, "linear")],
-        // With more readers, staging a block once is the smaller part of the work.
-        Allgather | Allgatherv if is_pair => vec![(0, "linear"), single_copy(128 * KIB)],
+        // With more readers, staging a block once is the smaller part of the work. Far beyond the
+        // caches it wins again, because the kernel's copy does not stream.
+        Allgather | Allgatherv if is_pair => {
+            vec![(0, "linear"), single_copy(128 * KIB), (16 * MIB, "linear")]
+        }
         Allgather | Allgatherv if is_wide => vec![(0, "bruck"), (ranks * 64, "linear")],
         Alltoall if is_wide => vec![(0, "bruck"), (ranks * 32, "linear"), single_copy(32 * KIB)],
         Alltoall => vec![(0, "linear"), single_copy(128 * KIB)],
@@ -56,12 +61,19 @@ fn switches(collective: CollType, shape: &TeamShape, can_pull: bool) -> Vec<Swit
 
 #[inline]
 pub fn pace(shape: &TeamShape, call: &Collective<'_>, is_pulling: bool) -> Pace {
-    let segment = match call.kind {
-        _ if is_pulling => (4 * KIB * KIB / shape.size as usize).max(LARGE_SLOT),
+    use CollType::*;
+    let (segment, window) = match call.kind {
+        _ if is_pulling => ((4 * MIB / shape.size as usize).max(LARGE_SLOT), 2),
+        // Ranks that share a core share its cache, and each has a slot in flight to every other.
+        Allreduce | Reduce if shape.crowded && call.bytes >= 64 * KIB => (LARGE_SLOT / 2, 2),
+        // Each turn on a core should get as much done as it can.
+        _ if shape.crowded => (LARGE_SLOT, 4),
         // Data flows one way, so the receiver idles until the first segment is staged.
-        CollType::Bcast | CollType::Reduce if call.bytes <= LARGE_SLOT && !shape.crowded => 8 * KIB,
-        _ => LARGE_SLOT,
+        Bcast | Reduce if call.bytes <= LARGE_SLOT => (8 * KIB, 2),
+        // Waits for memory are uneven, and a longer lead rides them out.
+        _ if shape.size == 2 && call.bytes > 8 * MIB => (LARGE_SLOT, 4),
+        _ => (LARGE_SLOT, 2),
     };
     // The pool holds a few segments for each peer only up to this many.
-    Pace { segment, window: if shape.size <= 64 { 2 } else { 1 } }
+    Pace { segment, window: if shape.size <= 64 { window } else { 1 } }
 }

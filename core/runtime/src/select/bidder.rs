@@ -3,10 +3,13 @@
 use std::cmp::Reverse;
 
 use strum::EnumCount;
-use tutti_component::{Capabilities, CollType, Component, Kind, MemoryType, MemoryTypes, Offer, TeamShape};
+use tutti_component::{
+    AlgorithmId, Capabilities, CollType, Component, Kind, MemoryType, MemoryTypes, Offer, TeamShape,
+};
 
 use super::Candidate;
 use crate::registry::Entry;
+use crate::settings::core::REPRODUCIBLE;
 use crate::settings::tune::Rule;
 use crate::settings::{Config, Origin};
 
@@ -43,6 +46,11 @@ impl Bidder {
         };
         offers.retain(|offer| offer.score > 0 && !offer.bytes.is_empty());
         offers.sort_by_key(|offer| (offer.collective, Reverse(offer.score)));
+        let is_reproducible = config.core().flag(&REPRODUCIBLE);
+        let allow = |collective, algorithm: &mut AlgorithmId| {
+            !is_reproducible || keep_rank_order(entry, shape, collective, algorithm)
+        };
+        offers.retain_mut(|offer| allow(offer.collective, &mut offer.algorithm));
         let mut offered = [MemoryTypes(0); CollType::COUNT];
         for offer in &offers {
             offered[offer.collective as usize].0 |= offer.memory.0;
@@ -50,7 +58,9 @@ impl Bidder {
 
         let (mut origins, mut rules) = (Vec::<Origin>::new(), Vec::new());
         if let Some((variable, parsed)) = config.rules(entry, shape) {
-            for rule in parsed {
+            for mut rule in parsed {
+                rule.algorithm =
+                    rule.algorithm.and_then(|mut named| allow(rule.collective, &mut named).then_some(named));
                 if origins.last().is_none_or(|last| *last.text != *rule.text) {
                     origins.push(Origin { text: rule.text.to_string(), ..variable.clone() });
                 }
@@ -73,6 +83,31 @@ impl Bidder {
         let rules = self.rules.iter().filter(|(_, rule)| rule.collective == collective).collect();
         Bids { offers: &self.offers[start..end], rules }
     }
+}
+
+/// The algorithms of a TL that reduce all inputs at once and in rank order, best for large calls first.
+const IN_RANK_ORDER: [&str; 5] = ["two_shot", "linear", "one_shot", "star", "gathered"];
+
+/// Replaces an algorithm whose rounding depends on more than the inputs, and says whether the
+/// component has one that does not.
+fn keep_rank_order(
+    entry: &Entry,
+    shape: &TeamShape,
+    collective: CollType,
+    algorithm: &mut AlgorithmId,
+) -> bool {
+    let algorithms = &entry.manifest.algorithms;
+    if !collective.reduces() || shape.size == 1 {
+        return true;
+    } else if entry.kind() == Kind::Cl {
+        // One that names algorithms reduces in stages.
+        return algorithms.iter().all(|info| info.collective != collective);
+    } else if algorithms.get(usize::from(*algorithm)).is_some_and(|info| IN_RANK_ORDER.contains(&info.name)) {
+        return true;
+    }
+    let find =
+        |name: &&str| algorithms.iter().position(|info| (info.collective, info.name) == (collective, name));
+    IN_RANK_ORDER.iter().find_map(find).inspect(|&index| *algorithm = index as AlgorithmId).is_some()
 }
 
 /// A component's offers and rules for one collective.
