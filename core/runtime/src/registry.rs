@@ -126,7 +126,10 @@ impl Registry {
                     files.into_iter().for_each(|file| registry.consider(file, config));
                     searched.push(real);
                 }
-                Err(error) if error.kind() == io::ErrorKind::NotFound && !is_named => {}
+                // In a build directory, `tutti` beside the library is the command.
+                Err(error)
+                    if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
+                        && !is_named => {}
                 Err(error) => {
                     registry.leave_out(&directory, format!("cannot search it for plugins: {error}"), true)
                 }
