@@ -5,6 +5,7 @@ mod info;
 mod launchers;
 mod perf;
 mod run;
+mod settings;
 
 use std::process::{Command, Output};
 
