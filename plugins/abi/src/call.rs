@@ -1,5 +1,6 @@
 //! Calls and teams, to and from their C form.
 
+use strum::VariantArray;
 use tutti_component::{
     CallName, CollType, Collective, Datatype, MemoryType, ReduceOp, Result, Scalar, Side, Span, TeamInfo,
     TeamShape, UserReduce, bail,
@@ -7,6 +8,16 @@ use tutti_component::{
 
 use crate::raw::{array, variant};
 use crate::table;
+
+/// Inlined into a conversion, `Scalar::size` becomes an indirect jump.
+static SCALAR_SIZES: [u8; Scalar::VARIANTS.len()] = {
+    let (mut sizes, mut index) = ([0; Scalar::VARIANTS.len()], 0);
+    while index < sizes.len() {
+        sizes[index] = Scalar::VARIANTS[index].size() as u8;
+        index += 1;
+    }
+    sizes
+};
 
 #[inline]
 pub fn collective(number: u32) -> Result<CollType> {
@@ -45,12 +56,12 @@ impl table::Span {
 impl table::Datatype {
     #[inline]
     pub fn new(datatype: &Datatype) -> Self {
-        let (scalar, reduce) = match *datatype {
-            Datatype::Scalar(scalar) => (scalar as u32, None),
-            Datatype::Generic { reduce, .. } => (table::GENERIC, reduce),
+        let (scalar, size, reduce) = match *datatype {
+            Datatype::Scalar(scalar) => (scalar as u32, SCALAR_SIZES[scalar as usize].into(), None),
+            Datatype::Generic { size, reduce } => (table::GENERIC, size, reduce),
         };
         let (combine, context) = reduce.map_or((None, 0), |reduce| (Some(reduce.combine), reduce.context));
-        Self { scalar, size: datatype.size(), combine, context }
+        Self { scalar, size, combine, context }
     }
 
     #[inline]
@@ -74,7 +85,7 @@ impl table::Side {
 
     #[inline]
     unsafe fn read<'a>(&self) -> Result<Side<'a>> {
-        // SAFETY: as for `Call::read`.
+        // SAFETY: as for `Call::read_into`.
         let (span, extents) = unsafe { (self.span.read(), array(self.extents, self.extent_count as usize)?) };
         Ok(Side { span, memory: memory_type(self.memory)?, extents })
     }
@@ -82,7 +93,7 @@ impl table::Side {
 
 impl table::Call {
     /// It points into what `call` borrows.
-    #[inline]
+    #[inline(never)]
     pub fn new(call: &Collective<'_>) -> Self {
         Self {
             collective: call.kind as u32,
@@ -96,22 +107,22 @@ impl table::Call {
         }
     }
 
+    /// Storing each field as soon as it is checked spares holding them all in registers.
+    ///
     /// # Safety
-    /// The other side has lent the spans, and the extents last for `'a`.
-    #[inline(always)]
-    pub unsafe fn read<'a>(&self) -> Result<Collective<'a>> {
+    /// The other side has lent the spans, and the extents last as long as `call` borrows them.
+    #[inline(never)]
+    pub unsafe fn read_into(&self, call: &mut Collective<'_>) -> Result<()> {
+        (call.in_place, call.root, call.bytes) = (self.in_place != 0, self.root, self.bytes);
+        call.kind = collective(self.collective)?;
+        call.op = operation(self.op)?;
+        call.datatype = self.datatype.read()?;
         // SAFETY: by the caller's promise.
-        let (input, output) = unsafe { (self.input.read()?, self.output.read()?) };
-        Ok(Collective {
-            kind: collective(self.collective)?,
-            in_place: self.in_place != 0,
-            op: operation(self.op)?,
-            root: self.root,
-            bytes: self.bytes,
-            datatype: self.datatype.read()?,
-            input,
-            output,
-        })
+        unsafe {
+            call.input = self.input.read()?;
+            call.output = self.output.read()?;
+        }
+        Ok(())
     }
 }
 

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::ffi::{CStr, CString};
 use std::slice;
 
-use tutti_component::{Result, bail, error};
+use tutti_component::{Error, Result, error};
 
 use crate::table::Text;
 
@@ -15,7 +15,7 @@ pub unsafe fn array<'a, T>(start: *const T, count: usize) -> Result<&'a [T]> {
     if count == 0 {
         return Ok(&[]);
     } else if start.is_null() || !start.is_aligned() || count > isize::MAX as usize / size_of::<T>() {
-        bail!(InvalidParam, "an array of {count} items is at {start:?}");
+        return Err(bad_array(start.addr(), count));
     }
     // SAFETY: by the checks above and the caller's promise.
     Ok(unsafe { slice::from_raw_parts(start, count) })
@@ -42,5 +42,18 @@ pub fn leak(text: &str) -> Text {
 /// The variant with this number. One that is unknown here may be a later release's.
 #[inline]
 pub fn variant<T>(what: &str, number: u32, from_repr: impl FnOnce(u8) -> Option<T>) -> Result<T> {
-    u8::try_from(number).ok().and_then(from_repr).ok_or_else(|| error!(NotSupported, "{number} is no {what}"))
+    u8::try_from(number).ok().and_then(from_repr).ok_or_else(move || unknown(what, number))
+}
+
+// Formatted in place, a message would keep its arguments on the stack of every call.
+#[cold]
+#[inline(never)]
+pub fn unknown(what: &str, number: u32) -> Error {
+    error!(NotSupported, "{number} is no {what}")
+}
+
+#[cold]
+#[inline(never)]
+fn bad_array(start: usize, count: usize) -> Error {
+    error!(InvalidParam, "an array of {count} items is at {start:#x}")
 }

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use tutti_component::{
-    CollType, Composer, Kind, MemoryType, Rank, Result, Schedule, Services, TeamId, TeamInfo,
+    CollType, Collective, Composer, Kind, MemoryType, Rank, Result, Schedule, Services, TeamId, TeamInfo,
 };
 
 use super::{Instance, algorithm_id, close};
@@ -48,9 +48,10 @@ unsafe extern "C" fn compose(
     // SAFETY: the core keeps the header's rules.
     unsafe {
         This::with(this, |cl| {
-            let (call, services) = (&(*call).read()?, &mut Core(&*services));
+            let (mut read, services) = (Collective::new(CollType::Barrier), &mut Core(&*services));
+            (*call).read_into(&mut read)?;
             if let Schedule::Staged(graph) =
-                cl.composer.init(task, team, algorithm_id(algorithm)?, call, services)?
+                cl.composer.init(task, team, algorithm_id(algorithm)?, &read, services)?
             {
                 cl.stages.clear();
                 cl.stages.extend(

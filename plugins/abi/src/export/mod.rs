@@ -12,7 +12,7 @@ use std::ffi::{c_char, c_void};
 use std::sync::Once;
 use std::{panic, ptr};
 
-use tutti_component::{Component, Error, Result, Setup, bail, error};
+use tutti_component::{Component, Error, Result, Setup, bail};
 
 use crate::table::{self, OK, Opaque};
 use crate::{host, import, log, raw};
@@ -190,5 +190,5 @@ impl<T> Instance<T> {
 
 #[inline]
 fn algorithm_id(algorithm: u32) -> Result<u16> {
-    algorithm.try_into().map_err(|_| error!(InvalidParam, "{algorithm} is no algorithm"))
+    algorithm.try_into().map_err(|_| raw::unknown("algorithm", algorithm))
 }

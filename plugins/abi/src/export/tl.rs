@@ -2,7 +2,9 @@
 
 use std::borrow::Cow;
 
-use tutti_component::{Activity, Completion, Error, Kind, Peer, Posted, Result, Status, Transport};
+use tutti_component::{
+    Activity, CollType, Collective, Completion, Error, Kind, Peer, Posted, Result, Status, Transport,
+};
 
 use super::{Instance, algorithm_id, close};
 use crate::host;
@@ -54,7 +56,9 @@ unsafe extern "C" fn init(
     // SAFETY: the core keeps the header's rules.
     unsafe {
         This::with(this, |tl| {
-            tl.transport.init(task, team, algorithm_id(algorithm)?, &(*call).read()?).map(|()| OK)
+            let mut read = Collective::new(CollType::Barrier);
+            (*call).read_into(&mut read)?;
+            tl.transport.init(task, team, algorithm_id(algorithm)?, &read).map(|()| OK)
         })
     }
 }

@@ -124,11 +124,14 @@ impl Composer for Layer {
         // SAFETY: the pointer outlives the call.
         done(unsafe { call!(self.instance, stage(task, stage as u32, chunk, &mut call)) })?;
         // SAFETY: the answer lasts until the next call, which the borrow of `self` holds off.
-        let Some(call) = (unsafe { call.as_ref().map(|call| call.read()) }) else { return Ok(None) };
+        let Some(answer) = (unsafe { call.as_ref() }) else { return Ok(None) };
         let team = self.teams.get(self.stage_teams[task as usize][stage])?;
-        let checked =
-            call.and_then(|call| check_stage(&call, team.team.rank, team.shape.size).map(|()| call));
-        checked.map(Some).map_err(|error| self.blame(error.during(format_args!("stage {stage}"))))
+        let mut call = Collective::new(CollType::Barrier);
+        // SAFETY: as above, and the plugin lends the spans to the stage.
+        unsafe { answer.read_into(&mut call) }
+            .and_then(|()| check_stage(&call, team.team.rank, team.shape.size))
+            .map_err(|error| self.blame(error.during(format_args!("stage {stage}"))))?;
+        Ok(Some(call))
     }
 
     fn finalize(&mut self, task: TaskId) {
