@@ -20,7 +20,8 @@ fn a_file_that_is_no_plugin_is_left_out_with_one_line() {
     let shell = |script: &str, file: &str| {
         assert!(Command::new("sh").args(["-c", script, file]).status().unwrap().success())
     };
-    let cases: [(&dyn Fn(&str), &str); 8] = [
+    type Make<'a> = &'a dyn Fn(&str);
+    let cases: [(Make, &str); 8] = [
         (&|file| fs::write(file, "").unwrap(), "not a whole shared object"),
         (&|file| fs::write(file, "some text\n".repeat(20)).unwrap(), "invalid ELF header"),
         (&|file| fs::write(file, &whole[..whole.len() / 3]).unwrap(), "not a whole shared object"),
