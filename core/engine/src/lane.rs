@@ -212,7 +212,7 @@ impl<L: Link> Run<'_, L> {
     ) -> Result<bool> {
         if action.is_overlong {
             for &peer in from {
-                if !self.mailbox.reassemble(peer, &expected, action.len).map_err(self.blame(peer))? {
+                if !self.mailbox.reassemble(peer, expected, action.len).map_err(self.blame(peer))? {
                     return Ok(false);
                 }
             }
