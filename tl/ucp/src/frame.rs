@@ -52,6 +52,10 @@ pub mod flag {
     pub const STARVED: u8 = 1 << 4;
     /// There is room again.
     pub const CREDIT: u8 = 1 << 5;
+    /// Both ends forecast the header of the next such message from this one.
+    pub const FOLLOWED: u8 = 1 << 6;
+    /// The frame is a whole message with the forecast header, and ends before `len`.
+    pub const BRIEF: u8 = 1 << 7;
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -75,6 +79,7 @@ pub struct Frame {
 
 impl Frame {
     pub const LEN: usize = size_of::<Self>();
+    pub const BRIEF_LEN: usize = std::mem::offset_of!(Self, len);
 
     #[inline]
     pub fn has(&self, flag: u8) -> bool {

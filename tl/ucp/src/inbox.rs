@@ -12,6 +12,8 @@ use crate::ucx::{Incoming, Lease};
 
 /// Shorter messages are not worth a note of where they should go.
 const PLACE_FROM: usize = 4096;
+/// Shorter messages are quicker to copy than UCX is to replace the buffer that they came in.
+const LEASE_FROM: usize = 2048;
 
 /// A receive that waits for its message to begin.
 struct Post {
@@ -67,15 +69,20 @@ pub struct Inbox {
 impl Inbox {
     /// Takes in a frame of a message.
     #[inline]
-    pub fn accept(&mut self, frame: &Frame, incoming: Incoming<'_>, pool: &mut Pool) -> Result<()> {
-        let data = incoming.bytes.slice(Frame::LEN, incoming.bytes.len() - Frame::LEN);
+    pub fn accept(
+        &mut self,
+        frame: &Frame,
+        data: Span,
+        incoming: Incoming<'_>,
+        pool: &mut Pool,
+    ) -> Result<()> {
         let (index, len, offset) =
             (frame.serial.since(self.released), frame.len as usize, frame.offset as usize);
         if index >= ROOM || len > MAX_MESSAGE || offset + data.len() > len {
             bail!(Failed, "it sent a garbled frame");
         }
-        if index >= self.slots.len() {
-            self.slots.resize_with(index + 1, || Slot::Awaited);
+        while index >= self.slots.len() {
+            self.slots.push_back(Slot::Awaited);
         }
         match &mut self.slots[index] {
             Slot::Awaited => self.begin(index, frame, data, incoming, pool)?,
@@ -103,7 +110,9 @@ impl Inbox {
             (Home::Nowhere, Parts::new())
         } else if let Some(post) = self.claim(index, frame) {
             (Home::Placed(post.loan), post.dst)
-        } else if let Some(lease) = (first.len() == len).then(|| incoming.lease()).flatten() {
+        } else if let Some(lease) =
+            (first.len() == len && len >= LEASE_FROM).then(|| incoming.lease()).flatten()
+        {
             (Home::Leased(lease), Parts::from_slice(&[first]))
         } else {
             let buffer = pool.take(len)?;
@@ -246,6 +255,9 @@ impl Inbox {
 
     #[inline]
     pub fn owes_confirmation(&mut self) -> bool {
+        if self.unconfirmed.is_empty() {
+            return false;
+        }
         self.unconfirmed.retain(|serial| !serial.is_before(self.confirmed));
         self.unconfirmed.iter().any(|serial| serial.is_before(self.received))
     }

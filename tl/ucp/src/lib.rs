@@ -4,6 +4,7 @@
 //! `inbox`. Over RDMA the data of a long one goes by rendezvous instead; see `bulk`. Either way a
 //! failed task gets its memory back without the peer's help, which UCX alone does not offer.
 
+mod brief;
 mod bulk;
 mod defaults;
 mod fabric;

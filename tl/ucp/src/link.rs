@@ -103,8 +103,8 @@ impl Link for UcpLink {
     }
 
     #[inline]
-    fn pace(shape: &TeamShape, call: &Collective<'_>, _: bool) -> Pace {
-        defaults::pace(shape, call)
+    fn pace(shape: &TeamShape, _: &Collective<'_>, _: bool) -> Pace {
+        defaults::pace(shape)
     }
 
     #[inline]
@@ -165,15 +165,16 @@ impl Link for UcpLink {
     fn poll(&mut self) -> Activity {
         let Self { pairs, by_identity, busy, shared, .. } = self;
         let has_moved = shared.worker.progress(&mut |incoming| {
-            if incoming.bytes.len() < Frame::LEN {
+            if incoming.bytes.len() < Frame::BRIEF_LEN {
                 return;
             }
             let mut frame = Frame::default();
-            incoming.bytes.slice(0, Frame::LEN).read(bytemuck::bytes_of_mut(&mut frame));
+            let start = &mut bytemuck::bytes_of_mut(&mut frame)[..Frame::BRIEF_LEN];
+            incoming.bytes.slice(0, Frame::BRIEF_LEN).read(start);
             // Only members of the job know an identity.
             let Some(&from) = by_identity.get(&frame.sender) else { return };
             let pair = pair(pairs, from);
-            if pair.accept(&frame, incoming, &mut shared.pool) {
+            if pair.accept(&mut frame, incoming, &mut shared.pool) {
                 list(busy, from, pair);
             }
         });

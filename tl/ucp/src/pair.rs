@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use tutti_component::{Error, Result, Span};
+use tutti_component::{Error, Result, Span, bail};
 use tutti_engine::{Header, Loan};
 
+use crate::brief::{self, Forecast};
 use crate::bulk::Bulk;
 use crate::fabric::Route;
 use crate::frame::{Frame, Serial, flag};
@@ -52,6 +53,8 @@ pub struct Pair {
     /// What the last frame confirmed, which counts once UCX has passed that frame on.
     confirming: Serial,
     hunger: Hunger,
+    ours: Forecast,
+    theirs: Forecast,
     broken: Option<(Instant, Error)>,
     /// Whether the link has it in its list of pairs to advance.
     pub is_listed: bool,
@@ -59,7 +62,7 @@ pub struct Pair {
 
 impl Pair {
     pub fn new(contact: Contact) -> Self {
-        let (inbox, outbox, bulk, confirming) = Default::default();
+        let (inbox, outbox, bulk, confirming, ours, theirs) = Default::default();
         let hunger = Hunger::Fed;
         Self {
             contact,
@@ -69,20 +72,38 @@ impl Pair {
             endpoint: None,
             confirming,
             hunger,
+            ours,
+            theirs,
             broken: None,
             is_listed: false,
         }
     }
 
-    /// Takes in a frame, and says whether the pair now has to be advanced.
+    /// Completes a frame of which only the start has been read, and gives its data.
     #[inline]
-    pub fn accept(&mut self, frame: &Frame, incoming: Incoming<'_>, pool: &mut Pool) -> bool {
-        let is_garbled = frame.has(flag::BULK)
-            && (frame.len == 0 || incoming.bytes.len() > Frame::LEN || !frame.has(flag::MESSAGE));
-        let accepted = self.outbox.hear(frame).and_then(|()| match frame.has(flag::MESSAGE) {
-            _ if is_garbled => tutti_component::bail!(Failed, "it sent a garbled frame"),
-            true => self.inbox.accept(frame, incoming, pool),
-            false => Ok(()),
+    fn decode(&mut self, frame: &mut Frame, bytes: Span) -> Result<Span> {
+        let head = if frame.has(flag::BRIEF) { Frame::BRIEF_LEN } else { Frame::LEN };
+        let Some(len) = bytes.len().checked_sub(head) else { bail!(Failed, "it sent a garbled frame") };
+        if frame.has(flag::BRIEF) {
+            (frame.len, frame.header) = (len as u32, self.theirs.next());
+        } else {
+            bytes.slice(0, Frame::LEN).read(bytemuck::bytes_of_mut(frame));
+        }
+        if frame.has(flag::FOLLOWED) {
+            self.theirs.learn(&frame.header);
+        }
+        if frame.has(flag::BULK) && (frame.len == 0 || len > 0 || !frame.has(flag::MESSAGE)) {
+            bail!(Failed, "it sent a garbled frame");
+        }
+        Ok(bytes.slice(head, len))
+    }
+
+    /// Takes in a frame, given its start, and says whether the pair now has to be advanced.
+    #[inline]
+    pub fn accept(&mut self, frame: &mut Frame, incoming: Incoming<'_>, pool: &mut Pool) -> bool {
+        let accepted = self.decode(frame, incoming.bytes).and_then(|data| {
+            self.outbox.hear(frame)?;
+            if frame.has(flag::MESSAGE) { self.inbox.accept(frame, data, incoming, pool) } else { Ok(()) }
         });
         if let Err(error) = accepted {
             self.broken.get_or_insert((Instant::now(), error));
@@ -169,8 +190,15 @@ impl Pair {
         if self.hunger == Hunger::Starved && !self.outbox.has_frames() {
             (frame.flags, self.hunger) = (frame.flags | flag::STARVED, Hunger::Asked);
         }
+        let is_short = frame.has(flag::MESSAGE) && frame.len as usize <= brief::MOST_DATA;
+        if is_short && self.contact.route == Route::Memory {
+            frame.flags |= flag::FOLLOWED | if frame.header == self.ours.next() { flag::BRIEF } else { 0 };
+            self.ours.learn(&frame.header);
+        }
+        let head =
+            &bytemuck::bytes_of(&frame)[..if frame.has(flag::BRIEF) { Frame::BRIEF_LEN } else { Frame::LEN }];
         let endpoint = self.endpoint.as_mut().expect("it is free");
-        if let Err(error) = endpoint.send(bytemuck::bytes_of(&frame), data, self.contact.route.stages(len)) {
+        if let Err(error) = endpoint.send(head, data, self.contact.route.stages(len)) {
             self.broken = Some((Instant::now(), error));
         }
     }
