@@ -67,7 +67,7 @@ def prepare(peer: str, directory: Path) -> tuple[Path, Path]:
     return prefix, program
 
 
-def line_up(tutti: Path, ranks: int, tcp: bool, crowded: bool, directory: Path) -> list[Library]:
+def line_up(tutti: Path, ranks: int, tcp: bool, on_ucx: bool, crowded: bool, directory: Path) -> list[Library]:
     """Tutti, then each peer that can run this way, with its own switch for yielding when crowded."""
     prefix, program = prepare("openmpi", directory)
     mpirun = [f"{prefix}/bin/mpirun", "--allow-run-as-root", "--oversubscribe", "-n", str(ranks)]
@@ -82,8 +82,15 @@ def line_up(tutti: Path, ranks: int, tcp: bool, crowded: bool, directory: Path) 
     only_tcp = {"UCC_TLS": "self,tcp", "UCC_TL_TCP_IFACE": "lo"} if tcp else {}
     # LD_PRELOAD cannot hold a path with a space or a colon.
     (preloaded := directory / "libucc.so.1").symlink_to(tutti.resolve())
+    with_tutti = [*mpirun, "-x", f"LD_PRELOAD={preloaded}"]
+    if on_ucx:
+        only_ucp = {"UCC_TLS": "self,ucp", "UCC_TL_UCP_LIBRARY": f"{prefix}/lib/libucp.so.0"}
+        return [
+            Library("Tutti", with_tutti, program, with_ucc | ucx | only_ucp),
+            Library("UCC", mpirun, program, with_ucc | ucx),
+        ]
     libraries = [
-        Library("Tutti", [*mpirun, "-x", f"LD_PRELOAD={preloaded}"], program, with_ucc | only_tcp),
+        Library("Tutti", with_tutti, program, with_ucc | only_tcp),
         Library("Open MPI", mpirun, program, alone),
         Library("UCC", mpirun, program, with_ucc | ucx),
     ]
@@ -184,6 +191,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--collectives", type=collective_list, default=",".join(COLLECTIVES), help="a comma list")
     add("--sizes", type=size_list, default="8,1K,16K,256K,4M,64M", help="of a rank's largest buffer")
     add("--tcp", action="store_true", help="use TCP on loopback and no shared memory")
+    add("--ucx", action="store_true", help="run Tutti's tl/ucp beside stock UCC alone, on the same UCX")
     add("--turns", type=int, default=5, help="runs of each library")
     add("--seconds", type=float, default=0.02, help="least time on one point in one turn")
     add("--timeout", type=float, default=600, help="most seconds for one run")
@@ -203,8 +211,9 @@ def main() -> None:
     points = choose_points(arguments.collectives, arguments.sizes, arguments.ranks)
     times: dict[Point, dict[str, float]] = {point: {} for point in points}
     with tempfile.TemporaryDirectory() as directory:
+        crowded = arguments.ranks > cores
         libraries = line_up(
-            arguments.lib, arguments.ranks, arguments.tcp, arguments.ranks > cores, Path(directory)
+            arguments.lib, arguments.ranks, arguments.tcp, arguments.ucx, crowded, Path(directory)
         )
         prove_not_bypassed(libraries[0], points, arguments.timeout)
         for turn in range(arguments.turns):
@@ -219,6 +228,7 @@ def main() -> None:
                     best = times[Point(collective, int(size))]
                     best[library.name] = min(float(time), best.get(library.name, float("inf")))
     medium = "TCP on loopback" if arguments.tcp else "shared memory"
+    medium += " through UCX" if arguments.ucx else ""
     print(f"{arguments.ranks} ranks on {cores} cores over {medium}, best of {arguments.turns} turns.\n")
     print_table(times, [library.name for library in libraries])
 
