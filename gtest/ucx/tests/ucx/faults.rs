@@ -50,7 +50,7 @@ pub fn a_failed_call_gets_its_memory_back() {
                 turn.wait();
                 assert!(spared.wait()?.1 == expected, "another call was harmed after {polls} polls");
                 world.barrier().run()?;
-                let is_complete = doomed.test()?;
+                let is_complete = doomed.test() == Ok(true);
                 let (_, output) = doomed.cancel();
                 assert!(!output.contains(&POISON), "it was read after {polls} polls");
                 assert!(!is_complete || output == expected);
