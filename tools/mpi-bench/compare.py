@@ -67,7 +67,9 @@ def prepare(peer: str, directory: Path) -> tuple[Path, Path]:
     return prefix, program
 
 
-def line_up(tutti: Path, ranks: int, tcp: bool, on_ucx: bool, crowded: bool, directory: Path) -> list[Library]:
+def line_up(
+    tutti: Path, ranks: int, tcp: bool, on_ucx: bool, crowded: bool, directory: Path
+) -> list[Library]:
     """Tutti, then each peer that can run this way, with its own switch for yielding when crowded."""
     prefix, program = prepare("openmpi", directory)
     mpirun = [f"{prefix}/bin/mpirun", "--allow-run-as-root", "--oversubscribe", "-n", str(ranks)]
@@ -85,6 +87,10 @@ def line_up(tutti: Path, ranks: int, tcp: bool, on_ucx: bool, crowded: bool, dir
     with_tutti = [*mpirun, "-x", f"LD_PRELOAD={preloaded}"]
     if on_ucx:
         only_ucp = {"UCC_TLS": "self,ucp", "UCC_TL_UCP_LIBRARY": f"{prefix}/lib/libucp.so.0"}
+        # An installed library finds its plugins, but a build has them all in one file beside it.
+        if (bundle := tutti.with_name("libbundle.so")).exists():
+            (directory / "libtutti_tl_ucp.so").symlink_to(bundle.resolve())
+            only_ucp["UCC_PLUGIN_PATH"] = str(directory)
         return [
             Library("Tutti", with_tutti, program, with_ucc | ucx | only_ucp),
             Library("UCC", mpirun, program, with_ucc | ucx),
