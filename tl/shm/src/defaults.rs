@@ -47,7 +47,7 @@ fn switches(collective: CollType, shape: &TeamShape, can_pull: bool) -> Vec<Swit
         }
         Allgather | Allgatherv if is_wide => vec![(0, "bruck"), (ranks * 64, "linear")],
         Alltoall if is_wide => vec![(0, "bruck"), (ranks * 32, "linear"), single_copy(32 * KIB)],
-        Alltoall => vec![(0, "linear"), single_copy(128 * KIB)],
+        Alltoall if !is_crowded => vec![(0, "linear"), single_copy(128 * KIB)],
         // Receivers copy side by side, where the root would stage for each in turn.
         Scatter if is_wide => vec![(0, "knomial"), (ranks * 64, "linear"), single_copy(16 * KIB)],
         Scatter if !is_pair => vec![(0, "linear"), single_copy(32 * KIB)],
@@ -63,7 +63,9 @@ fn switches(collective: CollType, shape: &TeamShape, can_pull: bool) -> Vec<Swit
 pub fn pace(shape: &TeamShape, call: &Collective<'_>, is_pulling: bool) -> Pace {
     use CollType::*;
     let (segment, window) = match call.kind {
-        _ if is_pulling => ((4 * MIB / shape.size as usize).max(LARGE_SLOT), 2),
+        // In place, an alltoall keeps a copy of one segment for each peer.
+        _ if is_pulling && shape.size == 2 => (MIB, 2),
+        _ if is_pulling => ((512 * KIB / shape.size as usize).max(LARGE_SLOT), 2),
         // Ranks that share a core share its cache, and each has a slot in flight to every other.
         Allreduce | Reduce if shape.crowded && call.bytes >= 64 * KIB => (LARGE_SLOT / 2, 2),
         // Each turn on a core should get as much done as it can.
