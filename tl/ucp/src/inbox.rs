@@ -297,3 +297,37 @@ impl Inbox {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_frames_give_an_error_or_messages_of_their_stated_length() {
+        let (mut rng, mut pool) = (fastrand::Rng::with_seed(1), Pool::default());
+        let (wire, mut refused, mut delivered) = (HostBuffer::new(Frame::LEN + 8).unwrap(), 0, 0);
+        wire.span().write(&[7; Frame::LEN + 8]);
+        for _ in 0..2000 {
+            let (mut inbox, mut lens) = (Inbox::default(), Vec::new());
+            for _ in 0..20 {
+                let mut number =
+                    |usual| if rng.u8(..30) == 0 { rng.u32(..) >> rng.u32(..32) } else { rng.u32(..usual) };
+                let (serial, len, offset) = (inbox.released.plus(number(3) as usize), number(9), number(2));
+                let frame =
+                    Frame { serial, len, offset, flags: rng.u8(..) & !flag::CONFIRM, ..Frame::default() };
+                let bytes = wire.span().slice(0, Frame::LEN + rng.usize(..9));
+                match inbox.accept(&frame, Incoming::unlent(bytes), &mut pool) {
+                    Ok(()) => lens.push((serial, len as usize)),
+                    Err(_) => refused += 1,
+                }
+                while let Some(arrival) = inbox.oldest() {
+                    let serial = bytemuck::cast(arrival.handle as u16);
+                    assert!(lens.contains(&(serial, arrival.data.len())));
+                    inbox.release(serial, &mut pool);
+                    delivered += 1;
+                }
+            }
+        }
+        assert!(refused > 100 && delivered > 100, "{refused} refused, {delivered} delivered");
+    }
+}

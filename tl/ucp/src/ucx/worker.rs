@@ -208,3 +208,11 @@ unsafe extern "C" fn on_frame(
         if is_leased.get() { UCS_INPROGRESS } else { UCS_OK }
     }
 }
+
+#[cfg(test)]
+impl Incoming<'_> {
+    /// A frame that UCX had no part in.
+    pub fn unlent(bytes: Span) -> Self {
+        Self { bytes, lender: None }
+    }
+}
