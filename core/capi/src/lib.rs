@@ -12,6 +12,7 @@
 mod abi;
 mod arguments;
 mod boundary;
+mod caller;
 mod collective;
 mod config;
 mod context;

@@ -37,7 +37,10 @@ unsafe extern "C" fn ucc_init_version(
             UCC_THREAD_FUNNELED | UCC_THREAD_MULTIPLE => Threading::MULTIPLE,
             unknown => bail!(InvalidParam, "thread_mode {} is not a thread mode", unknown as i32),
         };
-        let library = Library::new(config.settings.clone(), threading)?;
+        let mut library = Library::new(config.settings.clone(), threading)?;
+        if crate::caller::is_inside_mpi() {
+            library.set_under_mpi();
+        }
         if major != UCC_API_MAJOR || minor > UCC_API_MINOR {
             tracing::warn!(
                 "the program was built for UCC {major}.{minor}, but Tutti has the interface of \

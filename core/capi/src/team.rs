@@ -124,6 +124,17 @@ extern "C" fn ucc_team_create_from_parent(
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn tutti_team_shrink(parent: Option<&TeamHandle>, handle: Out<Box<TeamHandle>>) -> ucc_status_t {
+    enter("tutti_team_shrink", || {
+        let (parent, handle) = (required(parent, "the team")?, required(handle, "survivors")?);
+        let mut ready = TeamHandle::new(Creation::Ended(UCC_OK), parent.has_signed_displacements);
+        ready.team = parent.team()?.shrink()?.into();
+        handle.write(ready);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn ucc_team_create_test(handle: Option<&TeamHandle>) -> ucc_status_t {
     enter_with_status("ucc_team_create_test", || required(handle, "the team")?.advance())
 }

@@ -5,6 +5,7 @@ mod info;
 mod perf;
 mod probe;
 mod run;
+mod status;
 mod ucc_info;
 mod words;
 
@@ -25,6 +26,7 @@ enum Command {
     Perf(perf::Flags),
     Info(info::Flags),
     Explain(explain::Flags),
+    Status(status::Flags),
     #[command(hide = true)]
     Probe,
 }
@@ -38,6 +40,7 @@ fn main() -> ExitCode {
             Command::Perf(flags) => perf::main(&flags),
             Command::Info(flags) => info::main(&flags),
             Command::Explain(flags) => explain::main(&flags),
+            Command::Status(flags) => status::main(&flags),
             Command::Probe => probe::main(),
         },
     };

@@ -102,6 +102,14 @@ impl Team {
         offspring.insert(members, elders + 1);
         Ok(Self { raw, home: self.home.clone(), offspring: Mutex::default() })
     }
+
+    /// The team of the ranks that have neither died nor left, in the same order. All of them call it.
+    ///
+    /// Every rank on which it succeeds gets the same members. One that dies meanwhile may be among
+    /// them, and then the new team's calls fail and it is shrunk in turn.
+    pub fn shrink(&self) -> Result<Self> {
+        Ok(Self { raw: self.raw.shrink()?, home: self.home.clone(), offspring: Mutex::default() })
+    }
 }
 
 impl Drop for Team {

@@ -192,11 +192,9 @@ impl Context {
             // Another thread is making progress, and may need this core to do it.
             return Pulse { activity: Activity::Idle, is_crowded: true, has_blocked_caller: false };
         };
-        if core.watch.as_ref().is_some_and(|watch| watch.is_inherited()) && core.ended.is_empty() {
-            // What the parent had running is not this process's to advance.
-            return Pulse { activity: Activity::Idle, is_crowded: true, has_blocked_caller: false };
-        }
-        let activity = core.progress();
+        // What the parent had running is not a forked child's to advance.
+        let is_inherited = core.watch.as_ref().is_some_and(|watch| watch.is_inherited());
+        let activity = if is_inherited { core.end_refused_posts() } else { core.progress() };
         let pulse =
             Pulse { activity, is_crowded: core.is_crowded, has_blocked_caller: core.blocked_callers > 0 };
         if activity == Activity::Moved {

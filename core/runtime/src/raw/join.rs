@@ -8,39 +8,31 @@
 //! The rounds are an `async fn` only so that a team's creation can be resumed; its caller polls it.
 
 use std::collections::{BTreeSet, HashSet};
-use std::fmt::Display;
 use std::future::poll_fn;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Duration;
 
 use parking_lot::Mutex;
-use rustix::net::addr::SocketAddrArg;
 use serde::{Deserialize, Serialize};
-use tutti_component::{Capabilities, Error, Peer, PeerId, Result, Status, bail, error};
-use tutti_net::{Filter, LocalAddress};
+use tutti_component::{Error, PeerId, Result, bail, error};
 
-use super::group::{Agreed, Group};
+use super::connecting::{Connecting, Verdict};
+use super::group::Group;
 use super::oob::{Oob, allgather, encode};
-use super::placement::{Placement, crowded_kernels};
+use super::placement::Placement;
 use super::scheduler::Scheduler;
+use super::watching::{self, DOORS_BYTES, Doors, Watching};
 use super::{Context, mix};
-use crate::registry::{self, Entry};
-use crate::settings::core::{CROWDED, HOST_TIMEOUT};
-use crate::watch::{Contact, Watch};
 
 /// Changes whenever ranks of two builds could misread each other.
 const PROTOCOL: u64 = u64::from_be_bytes(*b"tutti\0\0\x01");
 const GREETING_BYTES: usize = 64;
 const MAX_CARD_BYTES: usize = 4 << 20;
-const DOORS_BYTES: usize = 256;
-const REASON_CHARS: usize = 240;
 
 #[derive(Serialize, Deserialize)]
-struct Greeting {
+pub(super) struct Greeting {
     protocol: u64,
-    endpoint: u64,
+    pub endpoint: u64,
     /// The identity of the group that its context was created in, if it has one yet.
     home: Option<u64>,
     nonce: u64,
@@ -48,25 +40,16 @@ struct Greeting {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Card {
-    placement: Placement,
+pub(super) struct Card {
+    pub placement: Placement,
     /// The secret of its watch, or why it has none.
-    watch: Result<u128, String>,
-    layers: Vec<String>,
-    transports: Vec<(String, Vec<u8>)>,
+    pub watch: Result<u128, String>,
+    pub layers: Vec<String>,
+    pub transports: Vec<(String, Vec<u8>)>,
     /// TLs that are installed and wanted here but failed to start, with the reason.
-    failures: Vec<String>,
+    pub failures: Vec<String>,
     tuning: Vec<(String, String)>,
     problems: Vec<String>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Verdict {
-    /// For each TL that all members have.
-    capabilities: Vec<Option<Capabilities>>,
-    first_failure: Option<String>,
-    /// That failure is the watch's, which no job may run without.
-    is_fatal: bool,
 }
 
 /// The outcome of a meeting.
@@ -114,11 +97,7 @@ pub(super) async fn join(context: Context, oob: &mut dyn Oob) -> Result<Meeting>
     let cards: Vec<Card> = allgather(oob, card, card_bytes, || ()).await?;
     report_problems(&cards, rank);
     check_tuning(&cards)?;
-    if let Some((culprit, reason)) =
-        cards.iter().enumerate().find_map(|(rank, card)| Some((rank, card.watch.as_ref().err()?)))
-    {
-        return Err(setup_failure(&cards, culprit, reason));
-    }
+    check_watches(&cards, cards.iter().map(|card| &card.watch))?;
 
     let mut setup = context.with(|core| Ok(Connecting::start(core, &greetings, &cards, rank)))?;
     poll_fn(|_| match oob.check() {
@@ -126,84 +105,35 @@ pub(super) async fn join(context: Context, oob: &mut dyn Oob) -> Result<Meeting>
         outcome => Poll::Ready(outcome),
     })
     .await?;
-    let listening = context.with(|core| listen(core, &cards));
-    let doors = encode(&listening.as_ref().map_or(&[][..], |(_, doors)| doors));
-    let doors: Vec<Vec<SocketAddr>> = allgather(oob, doors, DOORS_BYTES, || _ = setup.poll(context)).await?;
+    let watching = context.with(|core| Ok(Watching::prepare(core, &cards)))?;
+    let doors = encode(&watching::doors(&watching));
+    let doors: Vec<Doors> = allgather(oob, doors, DOORS_BYTES, || _ = setup.poll(context)).await?;
 
-    let mut verdict = context.with(|core| Ok(setup.finish(core)))?;
-    match listening {
-        Ok((ours, _)) => meet_watches(context, &ours, (&greetings, &cards, &doors), rank).await?,
-        Err(error) => (verdict.first_failure, verdict.is_fatal) = (Some(brief(&error)), true),
-    }
-    let verdict_bytes = 16 + 11 * verdict.capabilities.len() + 4 * REASON_CHARS;
-    let verdicts: Vec<Verdict> = allgather(oob, encode(&verdict), verdict_bytes, || ()).await?;
+    let verdict = context.with(|core| Ok(setup.finish(core)))?;
+    check_watches(&cards, doors.iter())?;
+    watching?.meet(context, &greetings, &cards, &doors, rank).await?;
+    let verdicts: Vec<Verdict> = allgather(oob, encode(&verdict), verdict.max_bytes(), || ()).await?;
     let group = context.with(|core| setup.agree(core, identity, &cards, &verdicts, rank))?;
     Ok(Meeting { members: group.members.clone(), group: Arc::new(group), identity })
 }
 
-fn brief(reason: &impl Display) -> String {
-    reason.to_string().chars().take(REASON_CHARS).collect()
+/// No job runs unwatched, so one rank's failure is everyone's.
+fn check_watches<'a, T: 'a>(
+    cards: &[Card],
+    outcomes: impl Iterator<Item = &'a Result<T, String>>,
+) -> Result<()> {
+    match outcomes.enumerate().find_map(|(rank, outcome)| Some((rank, outcome.as_ref().err()?))) {
+        Some((culprit, reason)) => Err(setup_failure(cards, culprit, reason)),
+        None => Ok(()),
+    }
 }
 
-fn setup_failure(cards: &[Card], culprit: usize, reason: &str) -> Error {
+pub(super) fn setup_failure(cards: &[Card], culprit: usize, reason: &str) -> Error {
     error!(NoResource, "set-up failed on rank {culprit} ({}): {reason}", cards[culprit].placement)
 }
 
-fn start_watch(core: &mut Scheduler) -> Result<u128> {
-    if core.watch.is_none() {
-        let secret = u128::from(random()?) << 64 | u128::from(random()?);
-        let host_timeout = Duration::from_secs(core.teams.config.core().number(&HOST_TIMEOUT).unwrap_or(30));
-        core.watch = Some(Watch::start(core.teams.peers.endpoint(0), secret, host_timeout)?);
-    }
-    Ok(core.watch.as_ref().map_or(0, |watch| watch.secret))
-}
-
-/// Opens the watch to other nodes, if the group has any. Gives this host's addresses and the watch's.
-fn listen(core: &mut Scheduler, cards: &[Card]) -> Result<(Vec<LocalAddress>, Vec<SocketAddr>)> {
-    let spans_nodes = cards.iter().any(|card| card.placement.node != cards[0].placement.node);
-    let Some(watch) = core.watch.as_mut().filter(|_| spans_nodes) else { return Ok(Default::default()) };
-    // It follows the user's choice of interfaces for whichever TL has one, in use or not.
-    let has_choice =
-        |entry: &&Entry| entry.manifest.settings.iter().any(|setting| setting.name == tutti_net::IFACE.name);
-    let settings =
-        registry::components().iter().find(has_choice).map(|entry| core.teams.config.settings(entry));
-    let ours = match tutti_net::local_addresses(&Filter::from_settings(&settings.unwrap_or_default())) {
-        Err(error) if error.status() == Status::NotSupported => Vec::new(),
-        found => found?,
-    };
-    if watch.addresses.is_empty() {
-        watch.listen(ours.iter().map(|address| address.scoped(address.ip, 0)))?;
-    }
-    Ok((ours, watch.addresses.clone()))
-}
-
-async fn meet_watches(
-    context: Context,
-    ours: &[LocalAddress],
-    (greetings, cards, doors): (&[Greeting], &[Card], &[Vec<SocketAddr>]),
-    rank: usize,
-) -> Result<()> {
-    let contact =
-        |((greeting, Card { placement, watch, .. }), doors): ((&Greeting, &Card), &Vec<SocketAddr>)| {
-            let addresses = match placement.node == cards[rank].placement.node {
-                true => vec![crate::watch::local_address(placement.pid, greeting.endpoint)],
-                false => tutti_net::routes(ours, doors, false).iter().map(SocketAddrArg::as_any).collect(),
-            };
-            let secret = *watch.as_ref().unwrap_or(&0);
-            Contact { endpoint: greeting.endpoint, secret, description: placement.to_string(), addresses }
-        };
-    let group: Vec<_> = greetings.iter().zip(cards).zip(doors).map(contact).collect();
-    context
-        .with_if_open(|core| core.watch.as_mut().filter(|_| cards.len() > 1).map(|watch| watch.meet(group)));
-    poll_fn(|_| match context.with(|core| Ok(core.watch.as_ref().is_none_or(Watch::has_met))) {
-        Ok(false) => Poll::Pending,
-        outcome => Poll::Ready(outcome.map(drop)),
-    })
-    .await
-}
-
 fn card(core: &mut Scheduler, has_company: bool) -> Card {
-    let watch = if has_company { start_watch(core).map_err(|error| error.to_string()) } else { Ok(0) };
+    let watch = if has_company { watching::start(core).map_err(|error| error.to_string()) } else { Ok(0) };
     let (layers, transports) = (core.layers.iter().map(|cl| cl.entry), core.transports.open.iter());
     Card {
         placement: core.teams.peers.placement(0).clone(),
@@ -272,116 +202,4 @@ fn check_tuning(cards: &[Card]) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// The TLs that all members have, on their way to being connected.
-struct Connecting {
-    members: Vec<PeerId>,
-    /// Each TL's slot, with its failure on this rank.
-    transports: Vec<(usize, Option<Error>)>,
-}
-
-impl Connecting {
-    fn start(core: &mut Scheduler, greetings: &[Greeting], cards: &[Card], rank: usize) -> Self {
-        let people = || greetings.iter().zip(cards);
-        let members: Vec<_> =
-            people().map(|(g, card)| core.teams.peers.add(g.endpoint, &card.placement)).collect();
-        let mut transports = Vec::new();
-        for (slot, tl) in core.transports.open.iter_mut().enumerate() {
-            let group: Option<Vec<Peer>> = (people().zip(&members))
-                .map(|((greeting, Card { placement, transports, .. }), &id)| {
-                    let (_, address) = transports.iter().find(|(name, _)| name == tl.entry.manifest.name)?;
-                    let is_local = placement.node == cards[rank].placement.node;
-                    let (host, pid) = (&placement.host, placement.pid);
-                    Some(Peer { id, endpoint: greeting.endpoint, is_local, host, pid, address })
-                })
-                .collect();
-            match group {
-                Some(group) => transports.push((slot, tl.transport.connect(&group).err())),
-                None => tracing::info!("{} is left out: some rank lacks it", tl.entry),
-            }
-        }
-        Self { members, transports }
-    }
-
-    /// Whether every TL has either failed or done its part.
-    fn poll(&mut self, context: Context) -> bool {
-        let poll_all = |core: &mut Scheduler| {
-            let mut is_done = true;
-            for (slot, failure) in self.transports.iter_mut().filter(|(_, failure)| failure.is_none()) {
-                match core.transports.open[*slot].transport.poll_connect() {
-                    Ok(has_finished) => is_done &= has_finished,
-                    Err(error) => *failure = Some(error),
-                }
-            }
-            Ok(is_done)
-        };
-        context.with(poll_all).unwrap_or(true)
-    }
-
-    fn finish(&mut self, core: &mut Scheduler) -> Verdict {
-        let mut verdict = Verdict { capabilities: Vec::new(), first_failure: None, is_fatal: false };
-        for (slot, failure) in &mut self.transports {
-            let tl = &mut core.transports.open[*slot];
-            let outcome = failure.take().map_or_else(|| tl.transport.finish_connect(&self.members), Err);
-            if let Err(error) = &outcome {
-                super::library::report_left_out(tl.entry, error);
-                if error.status() != Status::NotSupported {
-                    verdict.first_failure.get_or_insert(brief(&error.clone().during(tl.entry)));
-                }
-            }
-            verdict.capabilities.push(outcome.ok());
-        }
-        verdict
-    }
-
-    fn agree(
-        self,
-        core: &mut Scheduler,
-        identity: u64,
-        cards: &[Card],
-        verdicts: &[Verdict],
-        rank: usize,
-    ) -> Result<Group> {
-        let transports = self.transports.iter().enumerate().filter_map(|(index, &(slot, _))| {
-            let common = |bits, verdict: &Verdict| Some(bits & (*verdict.capabilities.get(index)?)?);
-            let capabilities = verdicts.iter().try_fold(Capabilities::MAX, common)?;
-            Some(Agreed { entry: core.transports.open[slot].entry, slot, capabilities })
-        });
-        let layers = core.layers.iter().enumerate().filter_map(|(slot, cl)| {
-            let is_everywhere =
-                cards.iter().all(|card| card.layers.iter().any(|n| n == cl.entry.manifest.name));
-            is_everywhere.then_some(Agreed { entry: cl.entry, slot, capabilities: 0 })
-        });
-        let placements = cards.iter().map(|card| &card.placement);
-        let crowded_kernels = match core.teams.config.core().text(&CROWDED) {
-            "auto" => crowded_kernels(placements),
-            forced => placements.filter(|_| forced == "y").map(|placement| placement.kernel).collect(),
-        };
-        let group = Group {
-            identity,
-            members: self.members,
-            layers: layers.collect(),
-            transports: transports.collect(),
-            crowded_kernels,
-            selections: Mutex::default(),
-        };
-        if let Some(culprit) = verdicts.iter().position(|verdict| verdict.is_fatal) {
-            return Err(setup_failure(
-                cards,
-                culprit,
-                verdicts[culprit].first_failure.as_deref().unwrap_or_default(),
-            ));
-        }
-        // A broken TL matters only if nothing is left that serves the whole group.
-        let failures =
-            cards.iter().zip(verdicts).map(|(c, v)| c.failures.first().or(v.first_failure.as_ref()));
-        if let Some((culprit, reason)) = failures.enumerate().find_map(|(rank, reason)| Some((rank, reason?)))
-            && !core.teams.is_served(&group, &group.members)
-        {
-            return Err(setup_failure(cards, culprit, reason));
-        }
-        core.is_crowded |= group.crowded_kernels.contains(&cards[rank].placement.kernel);
-        Ok(group)
-    }
 }

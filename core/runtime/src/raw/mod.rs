@@ -5,6 +5,9 @@
 
 #[allow(unsafe_code)]
 mod arguments;
+#[allow(unsafe_code)]
+mod barrier;
+mod connecting;
 mod context;
 mod graph;
 mod group;
@@ -19,10 +22,12 @@ mod patrol;
 mod placement;
 mod request;
 mod scheduler;
+mod shrink;
 mod tasks;
 mod team;
 mod teams;
 mod transports;
+mod watching;
 
 pub use arguments::{Arguments, Blocks, Buffer, Integers, Which};
 pub use context::Context;

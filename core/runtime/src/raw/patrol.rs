@@ -49,6 +49,8 @@ pub(super) struct Patrol {
     next_round: Duration,
     departures: HashMap<PeerId, (Departure, Duration)>,
     failures: Recent<CallName, Error>,
+    /// Teams on which some rank has lost a call to a broken link or a death.
+    broken: Recent<u64, ()>,
 }
 
 impl Patrol {
@@ -58,6 +60,10 @@ impl Patrol {
         let aborts_on_error =
             core.text(&ON_ERROR) == "abort" || core.text(&ON_ERROR) == "auto" && is_under_mpi;
         Self { stall_timeout, aborts_on_error, ..Self::default() }
+    }
+
+    pub fn has_departed(&self, peer: PeerId) -> bool {
+        self.departures.contains_key(&peer)
     }
 
     #[inline]
@@ -85,6 +91,9 @@ impl Scheduler {
                 }
                 News::Failure(Failure { name, status, reason, .. }) => {
                     let status = Status::from_repr(status).unwrap_or(Status::Failed);
+                    if status == Status::Failed {
+                        self.patrol.broken.insert(name.channel, ());
+                    }
                     self.patrol.failures.insert(name, Error::new(status, reason));
                 }
             }
@@ -106,7 +115,10 @@ impl Scheduler {
             let fresh = Wait { since: now, next_probe: now + FIRST_PROBE + stagger, is_reported: false };
             let wait = *self.tasks[id].wait.get_or_insert(fresh);
             if let Some(reason) = self.doom(id, Some((now, wait.since))) {
-                self.tasks[id].is_known_to_all = true;
+                // Without a history, ranks may judge a departure differently, so this one tells them.
+                let is_guess = |peer| self.patrol.departures[peer].0.history.is_none();
+                self.tasks[id].is_known_to_all = self.patrol.failures.get(&self.tasks[id].name).is_some()
+                    || !self.teams[self.tasks[id].team].departed.iter().any(is_guess);
                 self.abort(id, reason);
             } else if self.tasks[id].phase == Phase::Failing {
                 if now - wait.since >= EXPLANATION_TIME {
@@ -169,11 +181,20 @@ impl Scheduler {
             let (Departure { fate, history, .. }, known_at) = &patrol.departures[peer];
             let has_waited = times.is_some_and(|(now, since)| now - since.max(*known_at) >= GRACE);
             let is_broken = task.phase == Phase::Failing;
-            let how = match history.as_ref().map_or(Sighting::Unknown, |history| history.sighting(task.name))
-            {
+            let sighting = history.as_ref().map_or(Sighting::Unknown, |history| history.sighting(task.name));
+            let how = match sighting {
                 // With a shared tag, the call that it finished may have been an earlier one.
                 Sighting::Entered(State::Done)
                     if task.name.is_tagged() && has_waited && self.teams[task.team].shape.size == 2 =>
+                {
+                    ""
+                }
+                // It ran ahead, but a rank that it failed in an earlier call may never come to this one.
+                Sighting::Entered(State::Done)
+                    if has_waited
+                        && matches!(fate, Fate::Died | Fate::Unreachable)
+                        && (patrol.broken.get(&task.name.channel).is_some()
+                            || history.as_ref().is_some_and(|history| history.runs_before(task.name))) =>
                 {
                     ""
                 }
@@ -186,8 +207,9 @@ impl Scheduler {
                 Sighting::Unknown => return None,
             };
             let mut records = history.iter().flat_map(|history| &history.records);
-            let timed_out = matches!(fate, Fate::Left | Fate::Exited)
-                && records.any(|record| record.state == State::TimedOut);
+            let timed_out = sighting == Sighting::Entered(State::TimedOut)
+                || matches!(fate, Fate::Left | Fate::Exited)
+                    && records.any(|record| record.state == State::TimedOut);
             let status = if timed_out { Status::TimedOut } else { Status::Failed };
             Some(Error::new(status, format_args!("{} {fate}{how}", self.describe(task.owner, *peer))))
         })

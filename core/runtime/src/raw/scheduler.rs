@@ -220,6 +220,17 @@ impl Scheduler {
         {
             self.make_round();
         }
+        self.deal_with_ended(activity)
+    }
+
+    /// All the progress that a forked child makes.
+    #[cold]
+    pub fn end_refused_posts(&mut self) -> Activity {
+        self.deal_with_ended(Activity::Idle)
+    }
+
+    #[inline(always)]
+    fn deal_with_ended(&mut self, activity: Activity) -> Activity {
         if self.ended.is_empty() {
             return activity;
         }

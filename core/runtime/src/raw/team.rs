@@ -12,9 +12,9 @@ use super::{Arguments, Context, Oob, Options, Request};
 /// An ordered set of ranks that run collectives together.
 #[derive(Clone, Copy)]
 pub struct Team {
-    context: Context,
-    id: TeamId,
-    incarnation: u64,
+    pub(super) context: Context,
+    pub(super) id: TeamId,
+    pub(super) incarnation: u64,
     rank: Rank,
     size: Rank,
 }
@@ -48,10 +48,14 @@ impl Team {
     /// The team of these ranks of this one, in this order, made without communication. It
     /// outlives this one. Its members must pass the same `salt`, and never twice with each other.
     pub fn subset(self, members: &[Rank], salt: u64) -> Result<Self> {
+        // Salt 0 is that of the sub-teams which CLs and active sets use.
+        self.within(members, super::mix(1, salt))
+    }
+
+    pub(super) fn within(self, members: &[Rank], salt: u64) -> Result<Self> {
         Self::made_by(self.context, |core| {
             core.teams.check(self.id, self.incarnation)?;
-            // Salt 0 is that of the sub-teams which CLs and active sets use.
-            core.teams.create_within(self.id, members, super::mix(1, salt))
+            core.teams.create_within(self.id, members, salt)
         })
     }
 

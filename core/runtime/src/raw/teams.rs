@@ -29,6 +29,8 @@ pub(super) struct TeamState {
     /// The members that have gone, as of when this many peers had.
     pub departed: Vec<PeerId>,
     pub departures_seen: usize,
+    /// How often it has been shrunk.
+    pub shrinks: u64,
     /// Bit *n* is set once the TL in slot *n* has been told of the team.
     pub known_to: u64,
     /// Requests not yet finalized. A destroyed team lingers until the last of them goes.
@@ -134,6 +136,7 @@ impl Teams {
             previous: Some(0),
             departed: Vec::new(),
             departures_seen: 0,
+            shrinks: 0,
             known_to: 0,
             requests: 0,
             is_destroyed: false,

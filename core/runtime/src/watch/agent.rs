@@ -98,6 +98,7 @@ impl Agent {
                     }
                     Command::Announce(failure) => self.announce(failure),
                     Command::Inquire(suspicion) => self.look_into(suspicion),
+                    Command::Publish(choice) => self.on_choice(self.endpoint, choice, None),
                     Command::Leave(fate, _done) => return self.leave(fate),
                 }
             }
@@ -115,12 +116,18 @@ impl Agent {
             match happening {
                 Happening::Lost(departure) => self.on_departure(departure, None),
                 Happening::Joined(link) => {
+                    for &(endpoint, choice) in self.shared.choices.lock().iter() {
+                        self.mesh.send(link, &Frame::Choice(endpoint, choice));
+                    }
                     for departure in self.mesh.departures.clone().into_values() {
                         self.mesh.send(link, &Frame::Departure(departure));
                     }
                 }
                 Happening::Frame(link, Frame::Departure(departure)) => {
                     self.on_departure(departure, Some(link))
+                }
+                Happening::Frame(link, Frame::Choice(endpoint, choice)) => {
+                    self.on_choice(endpoint, choice, Some(link))
                 }
                 Happening::Frame(link, Frame::Failure(failure)) => self.on_failure(failure, Some(link)),
                 Happening::Frame(link, Frame::Inquiry(inquiry)) => self.on_inquiry(inquiry, Some(link)),
@@ -137,6 +144,12 @@ impl Agent {
         if departure.endpoint != self.endpoint && self.mesh.record(&departure) {
             self.shared.tell(News::Departure(departure.clone()));
             self.mesh.flood(&Frame::Departure(departure), source);
+        }
+    }
+
+    fn on_choice(&mut self, endpoint: Endpoint, choice: u64, source: Option<LinkId>) {
+        if self.shared.choices.lock().insert((endpoint, choice)) {
+            self.mesh.flood(&Frame::Choice(endpoint, choice), source);
         }
     }
 

@@ -215,6 +215,12 @@ impl History {
         self.records.iter().rfind(|record| record.name == name)
     }
 
+    /// Whether an earlier call of the same team is still running.
+    pub fn runs_before(&self, name: CallName) -> bool {
+        let mut running = self.records.iter().filter(|record| record.state == State::Running);
+        running.any(|record| record.name.channel == name.channel && record.name.sequence < name.sequence)
+    }
+
     pub fn sighting(&self, name: CallName) -> Sighting {
         if let Some(record) = self.record(name) {
             return Sighting::Entered(record.state);

@@ -15,7 +15,7 @@ mod recent;
 mod report;
 mod status;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -71,6 +71,7 @@ enum Command {
     Meet(Vec<Contact>),
     Announce(Failure),
     Inquire(Suspicion),
+    Publish(u64),
     /// The sender is dropped once the goodbye is out.
     Leave(Fate, Sender<()>),
 }
@@ -84,6 +85,8 @@ struct Shared {
     news: Mutex<Vec<News>>,
     /// The members of each team, by incarnation.
     teams: Mutex<HashMap<u64, Vec<Endpoint>>>,
+    /// What each rank has chosen at the end of each shrink.
+    choices: Mutex<HashSet<(Endpoint, u64)>>,
     /// How many groups the mesh has finished connecting.
     meetings: AtomicU64,
     generation: usize,
@@ -177,7 +180,7 @@ fn start_error(cause: io::Error) -> Error {
 impl Watch {
     pub fn start(endpoint: Endpoint, secret: u128, host_timeout: Duration) -> Result<Self> {
         let start = || -> io::Result<Self> {
-            os::install_hooks(at_exit);
+            os::install_fork_hook();
             let (journal, (commands, inbox)) = (Arc::new(JournalFile::new()?), mpsc::channel());
             let shared = Arc::new(Shared {
                 commands,
@@ -186,6 +189,7 @@ impl Watch {
                 has_news: false.into(),
                 news: Mutex::default(),
                 teams: Mutex::default(),
+                choices: Mutex::default(),
                 meetings: 0.into(),
                 generation: generation(),
             });
@@ -218,6 +222,13 @@ impl Watch {
             }
         }
         Ok(())
+    }
+
+    /// Holds the descriptors that meeting a group takes, so that a shortage shows beforehand.
+    pub fn reserve(&self, ranks: usize) -> Result<Vec<OwnedFd>> {
+        // Each neighbour takes a socket and a journal.
+        let neighbours = (2 * ranks.ilog2() as usize).min(ranks - 1);
+        (0..=2 * neighbours).map(|_| self.shared.wake.try_clone().map_err(start_error)).collect()
     }
 
     /// Starts to connect to a group's watches.
@@ -273,6 +284,15 @@ impl Watch {
 
     pub fn inquire(&self, suspicion: Suspicion) {
         self.shared.command(Command::Inquire(suspicion));
+    }
+
+    /// Tells every rank how a shrink has ended on this one.
+    pub fn publish(&self, choice: u64) {
+        self.shared.command(Command::Publish(choice));
+    }
+
+    pub fn has_published(&self, endpoint: Endpoint, choice: u64) -> bool {
+        self.shared.choices.lock().contains(&(endpoint, choice))
     }
 
     /// Gets what has been announced out of the door, before the process aborts.

@@ -132,13 +132,18 @@ pub fn generation() -> usize {
     GENERATION.load(Relaxed)
 }
 
-/// Has forked children close the sockets, and `at_exit` run when the process exits.
-pub fn install_hooks(at_exit: extern "C" fn()) {
+/// A destructor runs after the application's `atexit` handlers, which may still make calls.
+#[used]
+// SAFETY: the section holds pointers to functions that need no arguments.
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = super::at_exit;
+
+/// Has forked children close the sockets.
+pub fn install_fork_hook() {
     static ONCE: Once = Once::new();
-    // SAFETY: the handlers are functions of this library, which is never unloaded.
+    // SAFETY: the handler is a function of this library, which is never unloaded.
     ONCE.call_once(|| unsafe {
         libc::pthread_atfork(None, None, Some(after_fork_in_child));
-        libc::atexit(at_exit);
     });
 }
 

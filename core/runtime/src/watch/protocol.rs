@@ -25,7 +25,8 @@ pub enum Frame {
     /// From `tutti status`, in the place of a hello.
     StatusRequest,
     StatusReport(String),
-    /// These three are passed on to every neighbour, once.
+    /// These four are passed on to every neighbour, once.
+    Choice(Endpoint, u64),
     Departure(Departure),
     Failure(Failure),
     Inquiry(Inquiry),
@@ -117,7 +118,7 @@ mod tests {
         #![proptest_config(Config { cases: 4096, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
         #[test]
-        fn any_bytes_are_a_usable_frame_or_junk(variant in 0u8..10, body in prop::collection::vec(prop_oneof![0u8..4, any::<u8>()], 0..120)) {
+        fn any_bytes_are_a_usable_frame_or_junk(variant in 0u8..11, body in prop::collection::vec(prop_oneof![0u8..4, any::<u8>()], 0..120)) {
             let mut input = [&(body.len() as u32 + 1).to_le_bytes()[..], &[variant], &body, b"next"].concat();
             if let Ok(frame) = Frame::decode(&mut input, FRAME_BYTES) {
                 prop_assert_eq!(&input[..], b"next");

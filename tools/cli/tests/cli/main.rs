@@ -1,6 +1,7 @@
 //! The `tutti` command, run as a user runs it.
 
 mod explain;
+mod failures;
 mod info;
 mod launchers;
 mod perf;

@@ -1,0 +1,34 @@
+//! The arguments of the barriers that the core runs for itself.
+
+use tutti_component::{CollType, ReduceOp, Result, bail};
+
+use super::{Arguments, Blocks, Buffer, Which};
+
+pub(super) struct Barrier;
+
+// SAFETY: it names no memory.
+unsafe impl Arguments for Barrier {
+    fn kind(&self) -> CollType {
+        CollType::Barrier
+    }
+
+    fn in_place(&self) -> bool {
+        false
+    }
+
+    fn root(&self) -> u64 {
+        0
+    }
+
+    fn op(&self) -> Result<ReduceOp> {
+        bail!(InvalidParam, "a barrier has no operation")
+    }
+
+    fn buffer(&self, _: Which) -> Result<Buffer> {
+        bail!(InvalidParam, "a barrier has no buffer")
+    }
+
+    fn blocks(&self, _: Which, _: usize, _: bool) -> Result<Blocks<'_>> {
+        bail!(InvalidParam, "a barrier has no buffer")
+    }
+}
