@@ -1,6 +1,7 @@
 #define _GNU_SOURCE
 #include "harness.h"
 
+#include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -15,9 +16,10 @@ int rank, ranks;
 ucc_lib_h lib;
 ucc_context_h context;
 ucc_team_h world;
+struct seat *seats;
 
 static struct shared {
-    atomic_int arrivals;
+    struct seat seats[MAX_RANKS];
     struct board {
         atomic_int rounds[MAX_RANKS];
         size_t sizes[2][MAX_RANKS];
@@ -76,10 +78,9 @@ ucc_oob_coll_t channel(int number, int member, int members) {
 }
 
 void meet(void) {
-    static int meetings;
-    shared->arrivals++;
-    meetings++;
-    while (shared->arrivals < meetings * ranks) usleep(100);
+    int meeting = ++seats[rank].meetings;
+    for (int other = 0; other < ranks; other++)
+        while (seats[other].meetings < meeting && !seats[other].is_condemned) usleep(500);
 }
 
 double now(void) {
@@ -94,10 +95,18 @@ void capture_log(void) {
     CHECK((real_stderr = dup(2)) >= 0 && (captured = memfd_create("log", 0)) >= 0 && dup2(captured, 2) == 2);
 }
 
-void check_log(const char *text, const char *file, int line) {
-    char log[4096] = "";
+const char *captured_log(void) {
+    static char log[8192];
+    CHECK(dup2(real_stderr, 2) == 2);
     ssize_t length = pread(captured, log, sizeof log - 1, 0);
-    CHECK(dup2(real_stderr, 2) == 2 && close(real_stderr) == 0 && close(captured) == 0);
+    CHECK(length >= 0 && close(real_stderr) == 0 && close(captured) == 0);
+    log[length] = 0;
+    return log;
+}
+
+void check_log(const char *text, const char *file, int line) {
+    const char *log = captured_log();
+    size_t length = strlen(log);
     if (text ? !strstr(log, text) || strchr(log, '\n') != log + length - 1 : length != 0)
         FAIL("%s:%d expected %s, but the log has: %s", file, line, text ? text : "silence", log);
 }
@@ -221,6 +230,25 @@ void enlist(const char *name, void (*scenario)(void)) {
     scenarios[scenario_count].name = name, scenarios[scenario_count++].run = scenario;
 }
 
+static void play(void (*scenario)(void)) {
+    /* The first failure ends the parent, and with it the other ranks. */
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    alarm(DEADLINE_SECONDS);
+    seats[rank].pid = getpid();
+    scenario();
+    exit(0);
+}
+
+/* Fails unless it ended as it should. */
+static bool has_ended(pid_t child) {
+    siginfo_t end = {0};
+    CHECK(waitid(P_PID, child, &end, WEXITED | WNOHANG | WNOWAIT) == 0);
+    bool has_exited = end.si_code == CLD_EXITED;
+    if (end.si_pid && end.si_status != (has_exited ? 0 : seats[rank].is_condemned ? SIGKILL : -1))
+        FAIL("rank %d: %s", rank, has_exited ? "failed" : strsignal(end.si_status));
+    return end.si_pid;
+}
+
 /* With no arguments it lists the scenarios. */
 int main(int argc, char **argv) {
     void (*scenario)(void) = NULL;
@@ -229,21 +257,20 @@ int main(int argc, char **argv) {
         else if (strcmp(scenarios[i].name, argv[1]) == 0) scenario = scenarios[i].run;
     }
     if (argc == 1) return 0;
-    CHECK(argc == 3 && scenario && (ranks = atoi(argv[2])) > 0 && ranks <= MAX_RANKS);
-    shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(shared != MAP_FAILED);
+    CHECK(argc >= 3 && scenario && (ranks = atoi(argv[2])) > 0 && ranks <= MAX_RANKS);
+    int file = argc > 3 ? open(argv[3], O_RDWR) : memfd_create("board", 0);
+    CHECK(file >= 0 && ftruncate(file, sizeof *shared) == 0);
+    shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    CHECK(shared != MAP_FAILED && close(file) == 0);
+    seats = shared->seats;
+    if (argc > 3) rank = atoi(getenv("TUTTI_RANK")), play(scenario);
+    pid_t children[MAX_RANKS];
     for (rank = 0; rank < ranks; rank++) {
-        pid_t child = fork();
-        CHECK(child >= 0);
-        if (child == 0) {
-            /* The first failure ends the parent, and with it the other ranks. */
-            prctl(PR_SET_PDEATHSIG, SIGKILL);
-            alarm(DEADLINE_SECONDS);
-            scenario();
-            exit(0);
-        }
+        CHECK((children[rank] = fork()) >= 0);
+        if (children[rank] == 0) play(scenario);
     }
-    for (int status; wait(&status) > 0;)
-        if (status != 0) FAIL("a rank %s", WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "failed");
+    for (int ended = 0; ended < ranks; usleep(5000))
+        for (rank = ended = 0; rank < ranks; rank++) ended += has_ended(children[rank]);
+    while (wait(NULL) > 0) {}
     return 0;
 }

@@ -1,4 +1,5 @@
-/* Runs a scenario on forked ranks that use the C interface with no MPI: PROGRAM SCENARIO RANKS. */
+/* Runs a scenario on forked ranks that use the C interface with no MPI: PROGRAM SCENARIO RANKS.
+ * Under tools/netns/hosts it is one rank, and a third argument names an empty file that all share. */
 #ifndef HARNESS_H
 #define HARNESS_H
 
@@ -28,6 +29,8 @@
 
 void enlist(const char *name, void (*scenario)(void));
 void capture_log(void);
+/* Ends the capture, and gives what was logged. */
+const char *captured_log(void);
 void check_log(const char *text, const char *file, int line);
 
 extern int rank, ranks;
@@ -38,6 +41,16 @@ extern ucc_team_h world;
 
 void start(ucc_thread_mode_t mode);
 void stop(void);
+/* What the ranks share outside the library. */
+struct seat {
+    _Atomic int pid, meetings;
+    /* It is meant to be killed, and no meeting waits for it. It stays a zombie until all have ended. */
+    _Atomic bool is_condemned;
+    /* For the scenario's own use. */
+    _Atomic double notes[8];
+};
+extern struct seat *seats;
+
 /* A barrier that does not use the library. */
 void meet(void);
 double now(void);

@@ -107,6 +107,13 @@ void model_check(struct model *m, int round) {
     for (int i = 0; i < (m->dst.total + GAP) * m->width; i++) CHECK_EQ(m->dst.data[i], UNTOUCHED);
 }
 
+void model_check_ends(const struct model *m) {
+    for (int i = 0; i < GAP * m->width; i++) {
+        CHECK_EQ(m->src.data[m->src.total * m->width + i], UNTOUCHED);
+        CHECK_EQ(m->dst.data[m->dst.total * m->width + i], UNTOUCHED);
+    }
+}
+
 void model_free(struct model *m) {
     free(m->src.data);
     free(m->dst.data);

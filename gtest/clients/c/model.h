@@ -41,6 +41,8 @@ void model_allocate(struct model *model);
 void model_fill(struct model *model, int round);
 /* Checks the output, and that the gaps around it are untouched. */
 void model_check(struct model *model, int round);
+/* Checks only what lies past the buffers, as after a failure. */
+void model_check_ends(const struct model *model);
 void model_free(struct model *model);
 
 #endif

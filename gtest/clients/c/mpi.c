@@ -3,6 +3,7 @@
 #include <mpi.h>
 #include <pthread.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "model.h"
 #include "on_tutti.h"
@@ -119,6 +120,14 @@ static void fallback(void) {
     run_all(MPI_COMM_WORLD, 1, false, true);
 }
 
+/* It must never return. */
+static void mismatch(void) {
+    int data[2] = {0};
+    setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
+    MPI_Allreduce(MPI_IN_PLACE, data, 1 + rank, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+    FAIL("the call returned");
+}
+
 int main(int argc, char **argv) {
     CHECK(argc == 2);
     check_runs_on_tutti();
@@ -131,6 +140,7 @@ int main(int argc, char **argv) {
     else if (strcmp(argv[1], "communicators") == 0) communicators();
     else if (strcmp(argv[1], "threads") == 0) threads();
     else if (strcmp(argv[1], "fallback") == 0) fallback();
+    else if (strcmp(argv[1], "mismatch") == 0) mismatch();
     else FAIL("there is no scenario %s", argv[1]);
     return MPI_Finalize();
 }

@@ -6,7 +6,8 @@ use std::sync::LazyLock;
 use crate::support::{command, compile, repository, run, scratch, skip};
 
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
-    let files = "harness.c model.c collectives.c footprint.c queries.c refusals.c requests.c teams.c";
+    let files =
+        "harness.c model.c describe.c collectives.c footprint.c queries.c refusals.c requests.c teams.c";
     let files: Vec<_> = files.split(' ').collect();
     compile("api", &files, &repository("core/capi/include"), &scratch().join("libucc.so.1"))
 });

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod api;
+mod faults;
 mod headers;
 mod install;
 mod library;

@@ -103,6 +103,15 @@ fn a_fallback_is_noticed_and_does_no_harm() {
 }
 
 #[test]
+fn a_mismatch_aborts_the_job_and_says_why() {
+    let Some(prefix) = open_mpi() else { return };
+    let mut mpirun = launch(&prefix, 2);
+    mpirun.arg("-x").arg(format!("LD_PRELOAD={}", library().display()));
+    let log = outcome(mpirun.arg(mpi_program(&prefix)).arg("mismatch")).unwrap_err();
+    assert!(log.contains("mismatched calls") && log.contains("aborting") && !log.contains("FAILED"), "{log}");
+}
+
+#[test]
 fn stock_ucc_is_noticed() {
     let Some(prefix) = open_mpi() else { return };
     let failure = outcome(command(mpi_program(&prefix)).arg("collectives")).unwrap_err();

@@ -1,0 +1,100 @@
+/* Kills, stops or misleads a rank, as $SEED decides, amid random collectives whose data is checked. */
+#include "trial.h"
+
+#include <time.h>
+
+enum { CALLS = 40, WINDOW_MICROSECONDS = 40000 };
+
+/* All ranks draw the same numbers. */
+static uint64_t fate;
+static int victim;
+
+static ucc_status_t random_call(ucc_team_h team, uint64_t *script, bool is_mistaken) {
+    struct trial trial = {.round = draw(script, 1000)};
+    enum kind kind = draw(script, KINDS);
+    int count = 1 + draw(script, (int[]){4, 100, 5000, 100000}[draw(script, 4)]), root = draw(script, size_of(team));
+    if (is_mistaken) {
+        bool has_size = !is_ragged(kind) && kind != BARRIER && kind != FANIN && kind != FANOUT;
+        int mistake = draw(&fate, 3);
+        if (mistake == 0 && has_size) count = draw(&fate, 2) ? count + 1 : count < 1000 ? 100000 : 1;
+        else if (mistake == 1 && is_rooted(kind)) root = (root + 1) % ranks;
+        else kind = (kind + 1 + draw(&fate, KINDS - 1)) % KINDS;
+    }
+    prepare(&trial, team, kind, count, root);
+    post(&trial, team);
+    return conclude(&trial);
+}
+
+static void be_killed_in(long microseconds) {
+    timer_t timer;
+    CHECK(!timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL}, &timer));
+    seats[rank].is_condemned = true;
+    CHECK(!timer_settime(timer, 0, &(struct itimerspec){.it_value = {0, 1 + 1000 * microseconds}}, NULL));
+}
+
+/* A second death often falls within the shrink that follows the first. */
+static void kill_ranks(void) {
+    int victims = 1 + draw(&fate, 2), moment = draw(&fate, WINDOW_MICROSECONDS), gap = draw(&fate, 5000), shrinks = 0;
+    if (rank == victim) be_killed_in(moment);
+    if (victims == 2 && rank == (victim + 1) % ranks) be_killed_in(moment + gap);
+    ucc_team_h team = world;
+    while (size_of(team) > ranks - victims) {
+        uint64_t script = fate + shrinks;
+        while (random_call(team, &script, false) == UCC_OK) {}
+        OK(tutti_team_shrink(team, &team));
+        CHECK(shrinks < victims);
+        seats[rank].notes[shrinks++] = size_of(team);
+    }
+    CHECK(!seats[rank].is_condemned);
+    for (int call = 0; call < CALLS / 4; call++) OK(random_call(team, &fate, false));
+    meet();
+    for (int other = 0; other < ranks; other++)
+        for (int i = 0; i < victims && !seats[other].is_condemned; i++) CHECK_EQ(seats[other].notes[i], seats[rank].notes[i]);
+}
+
+static void *stop_the_victim(void *dice) {
+    usleep(draw(dice, WINDOW_MICROSECONDS));
+    CHECK(kill(seats[victim].pid, SIGSTOP) == 0);
+    usleep(draw(dice, draw(dice, 4) ? 50000 : 900000));
+    CHECK(kill(seats[victim].pid, SIGCONT) == 0);
+    return NULL;
+}
+
+static void stop_a_rank(void) {
+    pthread_t thread;
+    uint64_t dice = ~fate;
+    bool is_culprit = rank == (victim + 1) % ranks;
+    if (is_culprit) CHECK(!pthread_create(&thread, NULL, stop_the_victim, &dice));
+    for (int call = 0; call < CALLS; call++) OK(random_call(world, &fate, false));
+    if (is_culprit) CHECK(!pthread_join(thread, NULL));
+    meet();
+}
+
+/* Some rank must notice, and the team must work again soon after. */
+static void mislead_a_rank(void) {
+    int moment = draw(&fate, CALLS / 2), failures = 0;
+    uint64_t script = ~fate;
+    for (int call = 0; call < CALLS; call++) {
+        ucc_status_t status = random_call(world, &script, call == moment && rank == victim);
+        if (status != UCC_OK && (status != UCC_ERR_INVALID_PARAM || call < moment || call >= CALLS - 5))
+            FAIL("call %d gave %d on rank %d; the mistake was in call %d", call, status, rank, moment);
+        failures += status != UCC_OK;
+        /* A mismatch that no message shows comes out in the next call in which all ranks talk. */
+        if (call == moment) failures += attempt(world, ALLREDUCE, 1, 0) != UCC_OK;
+    }
+    seats[rank].notes[0] = failures;
+    meet();
+    for (int other = 0; other < ranks; other++) failures += seats[other].notes[0];
+    CHECK(failures > 0);
+}
+
+SCENARIO(chaos) {
+    int seed = atoi(getenv("SEED"));
+    fate = seed * 1000003ull;
+    victim = draw(&fate, ranks);
+    alarm(60);
+    start(UCC_THREAD_SINGLE);
+    meet();
+    (void (*[])(void)){kill_ranks, stop_a_rank, mislead_a_rank}[seed / 3 % 3]();
+    stop();
+}

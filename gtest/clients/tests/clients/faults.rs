@@ -1,0 +1,191 @@
+//! Ranks that die, stall or disagree, and surroundings that are hostile. The programs are in `c/faults/`.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+use std::{env, thread};
+
+use crate::support::{command, compile, has_tool, outcome, repository, run, scratch, skip};
+
+const OWN: &[&str] = &["shm", "tcp"];
+const ALL: &[&str] = &["shm", "tcp", "ucp"];
+
+static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
+    let files = "harness.c model.c describe.c faults/trial.c faults/deaths.c faults/waits.c faults/mismatches.c \
+                 faults/surroundings.c faults/strangers.c faults/chaos.c faults/soak.c";
+    let files: Vec<_> = files.split(' ').collect();
+    compile("faults", &files, &repository("core/capi/include"), &scratch().join("libucc.so.1"))
+});
+
+/// Makes `command`, which ends with the program, run a scenario on one transport.
+fn playing(mut command: Command, name: &str, ranks: u32, transport: &str) -> Command {
+    command
+        .args([name, &ranks.to_string()])
+        .env("UCC_CROWDED", "y")
+        .env("UCC_TLS", format!("self,{transport}"));
+    command
+}
+
+fn scenario(name: &str, ranks: u32, transport: &str) -> Command {
+    playing(command(&*PROGRAM), name, ranks, transport)
+}
+
+/// A scenario with a `/dev/shm` of this size to itself, in which it must leave nothing.
+fn confined(name: &str, ranks: u32, transport: &str, size: &str) -> Command {
+    let script = r#"mount -t tmpfs -o "size=$0" none /dev/shm && "$@" &&
+                    ! { ls -A /dev/shm; tail -n +2 /proc/sysvipc/shm; } | grep ."#;
+    let mut unshare = command("unshare");
+    unshare.args(["--map-root-user", "--mount", "--ipc", "sh", "-c", script, size]).arg(&*PROGRAM);
+    playing(unshare, name, ranks, transport)
+}
+
+/// Runs a scenario with each rank on a host of its own.
+fn on_hosts(name: &str, ranks: u32) -> Option<String> {
+    let board = tempfile::NamedTempFile::new_in(scratch()).unwrap();
+    let mut hosts = command(repository("tools/netns/hosts"));
+    hosts.env_remove("UCC_TL_TCP_IFACE").args(["--hosts", &ranks.to_string()]).arg(&*PROGRAM);
+    has_tool("unshare").then(|| run(playing(hosts, name, ranks, "tcp").arg(board.path())))
+}
+
+/// These tests mostly wait, so all transports run at once.
+fn on_each(transports: &[&str], test: impl Fn(&str) + Sync) {
+    thread::scope(|scope| transports.iter().for_each(|transport| _ = scope.spawn(|| test(transport))));
+}
+
+macro_rules! scenarios {
+    ($($name:ident on $ranks:literal over $transports:ident;)+) => {$(
+        #[test]
+        fn $name() {
+            on_each($transports, |tl| print!("{}", run(&mut scenario(stringify!($name), $ranks, tl))));
+        }
+    )+};
+}
+
+scenarios! {
+    // deaths.c
+    a_death_before_a_call_is_named on 4 over ALL;
+    a_death_during_a_call_is_named on 4 over ALL;
+    a_forked_child_hides_no_death on 3 over OWN;
+    ranks_that_finish_and_go_fail_nobody on 5 over ALL;
+    leaving_early_is_named on 2 over OWN;
+    exit_handlers_may_make_calls on 2 over OWN;
+    a_shrink_outlives_another_death on 5 over ALL;
+    // waits.c
+    stopped_and_slow_ranks_are_waited_for on 3 over ALL;
+    a_late_peer_writes_nothing on 3 over ALL;
+    leaving_after_a_timeout_times_the_others_out on 3 over ALL;
+    // mismatches.c
+    mismatches_show_both_calls on 3 over ALL;
+    a_sender_that_finished_learns_of_a_mismatch on 2 over ALL;
+    // surroundings.c
+    one_rank_may_not_read_the_others on 3 over OWN;
+    no_rank_may_read_the_others on 3 over OWN;
+    forks_and_signals_disturb_nothing on 3 over OWN;
+    too_few_descriptors_fail_all_ranks_alike on 3 over OWN;
+    too_little_memory_fails_all_ranks_alike on 3 over OWN;
+    // strangers.c
+    strangers_disturb_nothing on 3 over OWN;
+}
+
+#[test]
+fn a_stall_is_reported_once() {
+    on_each(OWN, |transport| {
+        let log = run(&mut scenario("a_stall", 5, transport));
+        assert_eq!(log.matches("stall: ").count(), 1, "{log}");
+        for part in [
+            "stall: barrier",
+            "never entered it: rank 1",
+            "is alive; its last call was allreduce",
+            "in it: ranks 0, 2, 4",
+        ] {
+            assert!(log.contains(part), "{log}");
+        }
+        assert!(
+            log.lines().any(|line| line.contains("rank 3 (") && line.contains("does not answer")),
+            "{log}"
+        );
+    });
+}
+
+#[test]
+fn a_small_dev_shm_is_enough() {
+    if has_tool("unshare") {
+        on_each(OWN, |transport| _ = run(&mut confined("every_size", 3, transport, "64k")));
+    }
+}
+
+#[test]
+fn another_user_is_turned_away() {
+    if run(Command::new("id").arg("-u")).trim() != "0" {
+        return skip("only root can become another user");
+    }
+    run(&mut scenario("another_user_is_turned_away", 2, "shm"));
+}
+
+#[test]
+fn a_lost_host_is_named() {
+    print!("{}", on_hosts("a_lost_host_is_named", 3).unwrap_or_default());
+}
+
+#[test]
+fn a_death_on_another_host_is_named() {
+    print!("{}", on_hosts("a_death_on_another_host_is_named", 3).unwrap_or_default());
+}
+
+#[test]
+fn strangers_from_the_network_disturb_nothing() {
+    on_hosts("strangers_disturb_nothing", 2);
+}
+
+#[test]
+fn only_mpi_aborts() {
+    // A test double, which has the name of an MPI library and calls `ucc_init`.
+    let libmpi = scratch().join("libmpi.so.0");
+    let (source, include) =
+        (repository("gtest/clients/c/faults/libmpi_double.c"), repository("core/capi/include"));
+    run(Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&libmpi, &source]).arg("-I").arg(include));
+    let libmpi = libmpi.to_str().unwrap();
+    for (variables, aborts) in [
+        (&[("PREFIX", "OMPI")][..], true),
+        (&[("PREFIX", "OSHMEM")], true),
+        (&[("CALLER", libmpi)], true),
+        (&[("UCC_ON_ERROR", "abort")], true),
+        (&[("PREFIX", "OMPI"), ("UCC_ON_ERROR", "return")], false),
+        (&[("LD_PRELOAD", libmpi), ("OMPI_COMM_WORLD_SIZE", "2"), ("PMI_RANK", "0")], false),
+    ] {
+        let mut client = scenario("a_refusal_and_then_a_failure", 2, "shm");
+        let ending =
+            outcome(client.env_remove("PREFIX").env_remove("CALLER").envs(variables.iter().copied()));
+        let (Ok(log) | Err(log)) = &ending;
+        assert!(log.contains("the refusal returned") && log.contains("rank 1 ("), "{variables:?}: {log}");
+        assert_eq!(
+            (ending.is_err(), log.contains("rank 0: Aborted")),
+            (aborts, aborts),
+            "{variables:?}: {log}"
+        );
+    }
+}
+
+fn number(variable: &str, default: u32) -> u32 {
+    env::var(variable).map_or(default, |text| text.parse().expect(variable))
+}
+
+#[test]
+fn chaos() {
+    if !has_tool("unshare") {
+        return;
+    }
+    let first = number("TUTTI_CHAOS_SEED", 0);
+    let seeds = first..first + number("TUTTI_CHAOS_RUNS", 18);
+    on_each(ALL, |transport| {
+        for seed in seeds.clone().filter(|seed| ALL[*seed as usize % 3] == transport) {
+            run(confined("chaos", 3 + seed / 9 % 4, transport, "1g").env("SEED", seed.to_string()));
+        }
+    });
+}
+
+#[test]
+fn soak() {
+    let seconds = number("TUTTI_SOAK_SECONDS", 3).to_string();
+    on_each(OWN, |tl| print!("{tl}: {}", run(scenario("soak", 3, tl).env("SECONDS_TO_SOAK", &seconds))));
+}
