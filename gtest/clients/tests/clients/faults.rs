@@ -179,7 +179,12 @@ fn chaos() {
     let seeds = first..first + number("TUTTI_CHAOS_RUNS", 18);
     on_each(ALL, |transport| {
         for seed in seeds.clone().filter(|seed| ALL[*seed as usize % 3] == transport) {
-            run(confined("chaos", 3 + seed / 9 % 4, transport, "1g").env("SEED", seed.to_string()));
+            let mut chaos = confined("chaos", 3 + seed / 9 % 4, transport, "1g");
+            // These seeds kill, which UCX's shared memory does not always survive; see docs/failures.md.
+            if seed / 3 % 3 == 0 {
+                chaos.env("UCX_TLS", "self,tcp");
+            }
+            run(chaos.env("SEED", seed.to_string()));
         }
     });
 }
