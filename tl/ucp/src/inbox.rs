@@ -305,8 +305,8 @@ mod tests {
     #[test]
     fn any_frames_give_an_error_or_messages_of_their_stated_length() {
         let (mut rng, mut pool) = (fastrand::Rng::with_seed(1), Pool::default());
-        let (wire, mut refused, mut delivered) = (HostBuffer::new(Frame::LEN + 8).unwrap(), 0, 0);
-        wire.span().write(&[7; Frame::LEN + 8]);
+        let (wire, mut refused, mut delivered) = (HostBuffer::new(8).unwrap(), 0, 0);
+        wire.span().write(&[7; 8]);
         for _ in 0..2000 {
             let (mut inbox, mut lens) = (Inbox::default(), Vec::new());
             for _ in 0..20 {
@@ -315,8 +315,8 @@ mod tests {
                 let (serial, len, offset) = (inbox.released.plus(number(3) as usize), number(9), number(2));
                 let frame =
                     Frame { serial, len, offset, flags: rng.u8(..) & !flag::CONFIRM, ..Frame::default() };
-                let bytes = wire.span().slice(0, Frame::LEN + rng.usize(..9));
-                match inbox.accept(&frame, Incoming::unlent(bytes), &mut pool) {
+                let bytes = wire.span().slice(0, rng.usize(..9));
+                match inbox.accept(&frame, bytes, Incoming::unlent(bytes), &mut pool) {
                     Ok(()) => lens.push((serial, len as usize)),
                     Err(_) => refused += 1,
                 }
