@@ -177,14 +177,14 @@ fn chaos() {
     }
     let first = number("TUTTI_CHAOS_SEED", 0);
     let seeds = first..first + number("TUTTI_CHAOS_RUNS", 18);
+    // UCX does not always outlive a kill at a random moment (see docs/failures.md), so it gets none.
+    let transport_of = |seed: u32| {
+        let choices = if (seed / 3).is_multiple_of(3) { OWN } else { ALL };
+        choices[seed as usize % choices.len()]
+    };
     on_each(ALL, |transport| {
-        for seed in seeds.clone().filter(|seed| ALL[*seed as usize % 3] == transport) {
-            let mut chaos = confined("chaos", 3 + seed / 9 % 4, transport, "1g");
-            // These seeds kill, which UCX's shared memory does not always survive; see docs/failures.md.
-            if seed / 3 % 3 == 0 {
-                chaos.env("UCX_TLS", "self,tcp");
-            }
-            run(chaos.env("SEED", seed.to_string()));
+        for seed in seeds.clone().filter(|&seed| transport_of(seed) == transport) {
+            run(confined("chaos", 3 + seed / 9 % 4, transport, "1g").env("SEED", seed.to_string()));
         }
     });
 }
