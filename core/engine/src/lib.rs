@@ -6,7 +6,6 @@
 
 #![forbid(unsafe_code)]
 
-mod cache;
 mod defaults;
 mod engine;
 mod lane;

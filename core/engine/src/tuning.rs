@@ -8,7 +8,6 @@ use tutti_component::{
 use tutti_plan::{ALGORITHMS, Algorithm};
 
 use crate::Pace;
-use crate::cache::Cache;
 
 const RADIX: SettingType = SettingType::Ranged { min: 0, max: 1 << 16 };
 
@@ -70,7 +69,7 @@ pub(crate) struct Tuning {
     segment: Option<usize>,
     window: Option<usize>,
     stream_from: Option<usize>,
-    cache: Cache,
+    cache_bytes: usize,
     radix: Ranged,
     /// Indexed by algorithm.
     rows: Vec<(Ranged, Pipeline)>,
@@ -95,7 +94,7 @@ impl Tuning {
             segment: number(&SEGMENT_SIZE),
             window: number(&WINDOW),
             stream_from: number(&STREAM_FROM),
-            cache: Cache::of_this_machine(),
+            cache_bytes: last_level_cache(),
             radix: settings.ranged(&KN_RADIX),
             rows: ALGORITHMS.iter().map(of_row).collect(),
         }
@@ -138,9 +137,17 @@ impl Tuning {
     #[inline]
     pub fn outgrows_cache(&self, call: &Collective<'_>, shape: &TeamShape) -> bool {
         let output = call.output.span.len();
-        self.stream_from.map_or_else(
-            || !self.cache.keeps(call.input.span.len(), output, shape.max_per_node),
-            |from| output >= from,
-        )
+        let on_node = (call.input.span.len() + output).saturating_mul(shape.max_per_node as usize);
+        self.stream_from.map_or(on_node > self.cache_bytes, |from| output >= from)
     }
+}
+
+/// The size of the first processor's last-level cache, or a usual one if the kernel does not tell.
+fn last_level_cache() -> usize {
+    let size = |index| {
+        let text =
+            std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{index}/size")).ok()?;
+        Some(text.trim().strip_suffix('K')?.parse::<usize>().ok()? << 10)
+    };
+    (0..5).filter_map(size).max().unwrap_or(32 << 20)
 }
