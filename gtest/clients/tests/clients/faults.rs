@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::{env, thread};
 
-use crate::support::{command, compile, has_tool, outcome, repository, run, scratch, skip};
+use crate::support::{command, compile, outcome, repository, run, scratch, skip};
 
 const OWN: &[&str] = &["shm", "tcp"];
 const ALL: &[&str] = &["shm", "tcp", "ucp"];
@@ -39,12 +39,29 @@ fn confined(name: &str, ranks: u32, transport: &str, size: &str) -> Command {
     playing(unshare, name, ranks, transport)
 }
 
+/// Whether `probe` succeeds. If not, the test is to be skipped.
+fn system_can(what: &str, probe: &mut Command) -> bool {
+    let works = probe.output().is_ok_and(|output| output.status.success());
+    if !works {
+        skip(&format!("this system cannot {what}"));
+    }
+    works
+}
+
+/// Containers often have `unshare` but forbid its use.
+fn can_confine() -> bool {
+    let mount = ["--map-root-user", "--mount", "--ipc", "mount", "-t", "tmpfs", "none", "/dev/shm"];
+    system_can("mount a /dev/shm in a user namespace", command("unshare").args(mount))
+}
+
 /// Runs a scenario with each rank on a host of its own.
 fn on_hosts(name: &str, ranks: u32) -> Option<String> {
     let board = tempfile::NamedTempFile::new_in(scratch()).unwrap();
     let mut hosts = command(repository("tools/netns/hosts"));
     hosts.env_remove("UCC_TL_TCP_IFACE").args(["--hosts", &ranks.to_string()]).arg(&*PROGRAM);
-    has_tool("unshare").then(|| run(playing(hosts, name, ranks, "tcp").arg(board.path())))
+    let mut probe = command(repository("tools/netns/hosts"));
+    system_can("build namespace hosts, which takes iproute2 and user namespaces", probe.arg("true"))
+        .then(|| run(playing(hosts, name, ranks, "tcp").arg(board.path())))
 }
 
 /// These tests mostly wait, so all transports run at once.
@@ -109,7 +126,7 @@ fn a_stall_is_reported_once() {
 
 #[test]
 fn a_small_dev_shm_is_enough() {
-    if has_tool("unshare") {
+    if can_confine() {
         on_each(OWN, |transport| _ = run(&mut confined("every_size", 3, transport, "64k")));
     }
 }
@@ -172,7 +189,7 @@ fn number(variable: &str, default: u32) -> u32 {
 
 #[test]
 fn chaos() {
-    if !has_tool("unshare") {
+    if !can_confine() {
         return;
     }
     let first = number("TUTTI_CHAOS_SEED", 0);
