@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Datatype, Manifest, MemoryTypes, ReduceOp, Result, Settings, Span};
+use crate::{Datatype, Manifest, MemoryTypes, ReduceOp, Result, Settings, Span, error};
 
 /// Work that an executor has accepted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -13,6 +13,16 @@ impl Ticket {
     /// The work was finished before the call returned.
     pub const DONE: Self = Self(0);
 }
+
+/// A client's queue of device work: for CUDA, a `CUstream`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Stream(pub usize);
+
+/// A point in a [`Stream`], which the host can watch and which may hold back later work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Gate(pub u64);
 
 /// Whether a result is worth keeping in the cache.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -70,4 +80,17 @@ pub trait Executor: Send + Sync {
 
     /// Whether that work, and so all earlier work, has finished.
     fn is_done(&self, ticket: Ticket) -> Result<bool>;
+
+    /// Puts a gate at the end of `stream`. If it `is_shut`, later work waits until it is removed.
+    fn add_gate(&self, _stream: Stream, _is_shut: bool) -> Result<Gate> {
+        Err(error!(NotSupported, "this execution component has no streams"))
+    }
+
+    /// Whether the stream has finished all that came before the gate.
+    fn is_reached(&self, _gate: Gate) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Lets the stream go on, whether or not it has reached the gate.
+    fn remove_gate(&self, _gate: Gate) {}
 }

@@ -26,7 +26,7 @@ mod tl;
 pub use cl::{CollectiveLayer, Composer, Graph, Schedule, Services, Stage};
 pub use collective::{CallName, CollType, Collective, Extent, Side};
 pub use datatype::{Datatype, ReduceOp, Scalar, UserReduce};
-pub use ec::{ExecutionComponent, Executor, Reduction, Store, Ticket};
+pub use ec::{ExecutionComponent, Executor, Gate, Reduction, Store, Stream, Ticket};
 pub use error::{Error, Result, Status};
 #[doc(hidden)]
 pub use inventory;
@@ -36,4 +36,4 @@ pub use offer::{Offer, Score};
 pub use setting::{FragmentOrder, Fragments, Pipeline, Ranged, Setting, SettingType, Settings};
 pub use span::{HostBuffer, Span};
 pub use team::{PeerId, Rank, TaskId, TeamId, TeamInfo, TeamShape};
-pub use tl::{Activity, Capabilities, Completion, Peer, Posted, Setup, Transport, TransportLayer};
+pub use tl::{Activity, Capabilities, Completion, Enqueued, Peer, Posted, Setup, Transport, TransportLayer};

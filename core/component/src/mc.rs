@@ -94,6 +94,16 @@ pub trait Memory: Send + Sync {
 
     /// Copies between equally long spans, each of host memory or of its own types, and waits.
     fn copy(&self, dst: Span, src: Span) -> Result<()>;
+
+    /// How many devices this process can see.
+    fn device_count(&self) -> u32 {
+        0
+    }
+
+    /// Makes the calling thread allocate on that device, numbered from 0.
+    fn use_device(&self, index: u32) -> Result<()> {
+        Err(error!(InvalidParam, "there is no device {index}"))
+    }
 }
 
 /// Memory that goes back to its component when dropped.

@@ -22,8 +22,20 @@ pub struct TeamShape {
     pub nodes: u32,
     /// The most ranks on one node.
     pub max_per_node: u32,
+    /// The fewest ranks on one node.
+    pub min_per_node: u32,
+    /// The number of domains, a domain being the ranks of a node that share a cache and memory.
+    pub domains: u32,
     /// Whether some member's machine has more ranks than usable cores.
     pub crowded: bool,
+}
+
+impl TeamShape {
+    /// `size` ranks dealt as evenly as can be to `nodes` nodes of one domain each, with cores to spare.
+    pub const fn even(size: Rank, nodes: u32) -> Self {
+        let (max_per_node, min_per_node) = (size.div_ceil(nodes), size / nodes);
+        Self { size, nodes, max_per_node, min_per_node, domains: nodes, crowded: false }
+    }
 }
 
 /// A team: who is in it, and where this rank stands.
@@ -41,4 +53,6 @@ pub struct TeamInfo<'a> {
     pub peers: &'a [PeerId],
     /// The node of each rank, numbered from 0 in order of first appearance.
     pub nodes: &'a [u32],
+    /// The domain of each rank, numbered in the same way.
+    pub domains: &'a [u32],
 }

@@ -1,8 +1,8 @@
 //! Transport layers: collectives on one team over one kind of link.
 
 use crate::{
-    AlgorithmId, CallName, Collective, Devices, Error, Manifest, Offer, PeerId, Result, Settings, TaskId,
-    TeamId, TeamInfo, TeamShape,
+    AlgorithmId, CallName, CollType, Collective, Devices, Error, Manifest, Offer, PeerId, Rank, Result,
+    Settings, Span, Stream, TaskId, TeamId, TeamInfo, TeamShape,
 };
 
 /// Bits whose meaning is the TL's own. A bit is set for a team only if every rank reported it.
@@ -63,6 +63,21 @@ pub enum Posted {
     Running,
 }
 
+/// What became of a request to put a task on a client's stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
+#[repr(u32)]
+pub enum Enqueued {
+    /// Nothing. The core shuts a gate in the stream, and runs the task once that is reached.
+    Never,
+    /// Nothing, and the TL's set-up could deadlock on a shut gate. The core runs the task to its
+    /// end before the client goes on.
+    NotYet,
+    /// It is on the stream. [`Transport::greet`] follows at once.
+    Yes,
+    /// It is part of the graph that the stream is capturing, and so is complete.
+    Captured,
+}
+
 /// Whether a call to `progress` moved anything. The core gives up the core when nothing does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
@@ -85,6 +100,10 @@ pub struct Completion {
 /// Contexts meet in groups: at creation, and when a team brings in strangers. Each member calls
 /// `connect`, then `poll_connect` until all members have seen it return true, then
 /// `finish_connect`. An error on any member drops the TL for that group on all of them.
+///
+/// A TL that serves only device memory *meets* before each run, because a peer may hold host memory.
+/// The core starts such a task with `greet` in place of `post`, combines the ranks' boards over a host
+/// TL, and then calls `meet` on every rank or `abort` on every rank.
 ///
 /// No call may block. A task ends only once nothing can touch its buffers and no peer needs more
 /// progress from this rank, because `progress` is called only while a task of this TL runs.
@@ -145,6 +164,26 @@ pub trait Transport: Send {
     fn post_and_linger(&mut self, task: TaskId, name: CallName) -> Result<Posted> {
         self.post(task, name)
     }
+
+    /// The bytes of the board at a meeting, a multiple of 8; or 0 if this TL does not meet.
+    fn board_len(&self, _kind: CollType, _size: Rank) -> usize {
+        0
+    }
+
+    /// Tries to put a task that is not running on the client's stream, ahead of its meeting.
+    fn enqueue(&mut self, _task: TaskId, _stream: Stream) -> Result<Enqueued> {
+        Ok(Enqueued::Never)
+    }
+
+    /// Starts a task, and writes what its peers must know on a zeroed `board`, lent for this call.
+    /// One [`Completion`] follows unless it fails. `NotSupported` need not be alike on every rank.
+    fn greet(&mut self, _task: TaskId, _name: CallName, _board: Span) -> Result<()> {
+        Ok(())
+    }
+
+    /// Lets a greeted task go on, given the bitwise or of all boards. If it ends with `NotSupported`,
+    /// as it then must on every rank and before any buffer is written, the next candidate runs.
+    fn meet(&mut self, _task: TaskId, _board: Span) {}
 
     /// Advances every running task, and appends those that ended.
     fn progress(&mut self, ended: &mut Vec<Completion>) -> Activity;

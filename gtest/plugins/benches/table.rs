@@ -49,8 +49,8 @@ struct Alone;
 
 impl Services for Alone {
     fn team(&self, id: TeamId) -> TeamInfo<'_> {
-        let shape = TeamShape { size: 1, nodes: 1, max_per_node: 1, crowded: false };
-        TeamInfo { id, incarnation: 1, rank: 0, shape, peers: &[0], nodes: &[0] }
+        let shape = TeamShape::even(1, 1);
+        TeamInfo { id, incarnation: 1, rank: 0, shape, peers: &[0], nodes: &[0], domains: &[0] }
     }
 
     fn subteam(&mut self, parent: TeamId, _: &[Rank]) -> Result<TeamId> {

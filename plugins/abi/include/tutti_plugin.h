@@ -109,7 +109,8 @@ typedef struct tutti_offer {
 
 /* What selection knows of a team. It is equal on all members. */
 typedef struct tutti_shape {
-    uint32_t size, nodes, max_per_node;
+    uint32_t size, nodes, max_per_node, min_per_node;
+    uint32_t domains; /* groups of ranks that share a cache and memory */
     uint32_t crowded; /* some machine has more ranks than cores */
 } tutti_shape_t;
 
@@ -119,6 +120,7 @@ typedef struct tutti_team {
     const tutti_shape_t *shape;
     const uint32_t *peers; /* the peer behind each rank */
     const uint32_t *nodes; /* the node of each rank, from 0 */
+    const uint32_t *domains; /* the domain of each rank, from 0 */
 } tutti_team_t;
 
 typedef struct tutti_span {

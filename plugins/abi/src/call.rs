@@ -142,21 +142,29 @@ impl table::Name {
 }
 
 impl table::Shape {
-    pub fn new(&TeamShape { size, nodes, max_per_node, crowded }: &TeamShape) -> Self {
-        Self { size, nodes, max_per_node, crowded: crowded.into() }
+    pub fn new(&TeamShape { size, nodes, max_per_node, min_per_node, domains, crowded }: &TeamShape) -> Self {
+        Self { size, nodes, max_per_node, min_per_node, domains, crowded: crowded.into() }
     }
 
     pub fn read(&self) -> TeamShape {
-        let Self { size, nodes, max_per_node, crowded } = *self;
-        TeamShape { size, nodes, max_per_node, crowded: crowded != 0 }
+        let Self { size, nodes, max_per_node, min_per_node, domains, crowded } = *self;
+        TeamShape { size, nodes, max_per_node, min_per_node, domains, crowded: crowded != 0 }
     }
 }
 
 impl table::Team {
     /// It points to `shape`, and into what `team` borrows.
     pub fn new(team: &TeamInfo<'_>, shape: &table::Shape) -> Self {
-        let TeamInfo { id, rank, incarnation, peers, nodes, .. } = *team;
-        Self { id, rank, incarnation, shape, peers: peers.as_ptr(), nodes: nodes.as_ptr() }
+        let TeamInfo { id, rank, incarnation, peers, nodes, domains, .. } = *team;
+        Self {
+            id,
+            rank,
+            incarnation,
+            shape,
+            peers: peers.as_ptr(),
+            nodes: nodes.as_ptr(),
+            domains: domains.as_ptr(),
+        }
     }
 
     /// # Safety
@@ -165,9 +173,18 @@ impl table::Team {
         // SAFETY: by the caller's promise.
         unsafe {
             let shape = (*self.shape).read();
-            let (peers, nodes) =
-                (array(self.peers, shape.size as usize)?, array(self.nodes, shape.size as usize)?);
-            Ok(TeamInfo { id: self.id, incarnation: self.incarnation, rank: self.rank, shape, peers, nodes })
+            let each_rank = |values| array(values, shape.size as usize);
+            let (peers, nodes, domains) =
+                (each_rank(self.peers)?, each_rank(self.nodes)?, each_rank(self.domains)?);
+            Ok(TeamInfo {
+                id: self.id,
+                incarnation: self.incarnation,
+                rank: self.rank,
+                shape,
+                peers,
+                nodes,
+                domains,
+            })
         }
     }
 }

@@ -54,8 +54,11 @@ structures! {
         collective: u32, memory_types: u32, min_bytes: usize, max_bytes: usize, score: u32, algorithm: u32,
     }
 
-    Shape { size: u32, nodes: u32, max_per_node: u32, crowded: u32, }
-    Team { id: u32, rank: u32, incarnation: u64, shape: *const Shape, peers: *const u32, nodes: *const u32, }
+    Shape { size: u32, nodes: u32, max_per_node: u32, min_per_node: u32, domains: u32, crowded: u32, }
+    Team {
+        id: u32, rank: u32, incarnation: u64, shape: *const Shape,
+        peers: *const u32, nodes: *const u32, domains: *const u32,
+    }
     Span { address: *mut u8, len: usize, }
     Peer { id: u32, is_local: u32, endpoint: u64, host: Text, pid: u32, address: Span, }
 

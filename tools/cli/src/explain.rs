@@ -81,7 +81,7 @@ pub fn main(flags: &Flags) -> Result<ExitCode> {
         "auto" => raw::would_be_crowded(max_per_node as usize),
         forced => forced == "y",
     });
-    let team = TeamShape { size: ranks, nodes, max_per_node, crowded };
+    let team = TeamShape { crowded, ..TeamShape::even(ranks, nodes) };
 
     let mut working = probe::this_machine()?;
     working.extend(flags.capabilities.iter().cloned());
@@ -111,7 +111,7 @@ pub fn main(flags: &Flags) -> Result<ExitCode> {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let TeamShape { size, nodes, max_per_node, crowded } = self.team;
+        let TeamShape { size, nodes, max_per_node, crowded, .. } = self.team;
         let crowded = if crowded { "crowded" } else { "not crowded" };
         writeln!(f, "{size} rank(s) on {nodes} node(s), at most {max_per_node} on each, {crowded}")?;
         let capabilities = self.capabilities.iter().map(|(name, bits)| format!("{name}={bits}"));

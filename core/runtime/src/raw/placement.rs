@@ -18,6 +18,8 @@ pub(super) struct Placement {
     pub kernel: u64,
     /// Equal for ranks that can reach each other's abstract sockets, and so share memory.
     pub node: u64,
+    /// Equal for the ranks of a node that share a cache and memory.
+    pub domain: u64,
     cpus: BTreeSet<u16>,
     quotas: Vec<Quota>,
 }
@@ -47,7 +49,7 @@ impl Placement {
         let cpus = (0..CpuSet::MAX_CPU as u16).filter(is_allowed).collect();
         let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
         let quotas = quotas(Path::new("/sys/fs/cgroup"), &membership);
-        Self { host, pid: std::process::id(), kernel, node, cpus, quotas }
+        Self { host, pid: std::process::id(), kernel, node, domain: 0, cpus, quotas }
     }
 }
 

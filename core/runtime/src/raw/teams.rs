@@ -20,6 +20,7 @@ pub(super) struct TeamState {
     pub shape: TeamShape,
     pub peers: Vec<PeerId>,
     nodes: Vec<u32>,
+    domains: Vec<u32>,
     pub group: Arc<Group>,
     pub selection: Arc<Selection>,
     /// The number of untagged calls initialised so far.
@@ -42,7 +43,15 @@ pub(super) struct TeamState {
 impl TeamState {
     pub fn info(&self, id: TeamId) -> TeamInfo<'_> {
         let Self { incarnation, rank, shape, .. } = *self;
-        TeamInfo { id, incarnation, rank, shape, peers: &self.peers, nodes: &self.nodes }
+        TeamInfo {
+            id,
+            incarnation,
+            rank,
+            shape,
+            peers: &self.peers,
+            nodes: &self.nodes,
+            domains: &self.domains,
+        }
     }
 }
 
@@ -111,7 +120,7 @@ impl Teams {
         let Some(rank) = peers.iter().position(|&peer| peer == 0) else {
             bail!(InvalidParam, "the calling rank is not among the members");
         };
-        let (shape, nodes) = self.lay_out(&group, &peers);
+        let (shape, [nodes, domains]) = self.lay_out(&group, &peers);
         let selection = group.selection(&self.config, shape);
         if !serves_anything(&selection) {
             let names: Vec<_> = group.transports.iter().map(|tl| tl.entry.manifest.name).collect();
@@ -130,6 +139,7 @@ impl Teams {
             shape,
             peers,
             nodes,
+            domains,
             group,
             selection,
             sequence: 0,
@@ -158,20 +168,34 @@ impl Teams {
         peers.iter().fold(seed, |identity, &peer| mix(identity, self.peers.endpoint(peer)))
     }
 
-    fn lay_out(&self, group: &Group, peers: &[PeerId]) -> (TeamShape, Vec<u32>) {
-        let mut shape = TeamShape { size: peers.len() as Rank, nodes: 0, max_per_node: 0, crowded: false };
-        let mut seen = HashMap::new();
-        let mut nodes = Vec::with_capacity(peers.len());
-        for placement in peers.iter().map(|&peer| self.peers.placement(peer)) {
-            let (node, population) = seen.entry(placement.node).or_insert((shape.nodes, 0));
-            *population += 1;
-            nodes.push(*node);
-            shape.nodes = shape.nodes.max(*node + 1);
-            shape.max_per_node = shape.max_per_node.max(*population);
-            shape.crowded |= group.crowded_kernels.contains(&placement.kernel);
-        }
-        (shape, nodes)
+    /// The shape of a team, and each rank's node and domain.
+    fn lay_out(&self, group: &Group, peers: &[PeerId]) -> (TeamShape, [Vec<u32>; 2]) {
+        let placements = || peers.iter().map(|&peer| self.peers.placement(peer));
+        let (nodes, per_node) = number(placements().map(|placement| placement.node));
+        let (domains, per_domain) =
+            number(placements().map(|placement| mix(placement.node, placement.domain)));
+        let shape = TeamShape {
+            size: peers.len() as Rank,
+            nodes: per_node.len() as u32,
+            max_per_node: per_node.iter().copied().max().unwrap_or(0),
+            min_per_node: per_node.iter().copied().min().unwrap_or(0),
+            domains: per_domain.len() as u32,
+            crowded: placements().any(|placement| group.crowded_kernels.contains(&placement.kernel)),
+        };
+        (shape, [nodes, domains])
     }
+}
+
+/// Numbers `keys` in order of first appearance, and counts how often each number occurs.
+fn number(keys: impl Iterator<Item = u64>) -> (Vec<u32>, Vec<u32>) {
+    let (mut seen, mut counts) = (HashMap::new(), Vec::new());
+    let numbers = keys.map(|key| {
+        let number = *seen.entry(key).or_insert(counts.len());
+        counts.resize(seen.len(), 0);
+        counts[number] += 1;
+        number as u32
+    });
+    (numbers.collect(), counts)
 }
 
 fn serves_anything(selection: &Selection) -> bool {

@@ -37,7 +37,7 @@ fn sections_apply_by_team_and_the_last_wins() {
     let config = with_file(CLEAN, &[]);
     assert_eq!(config.problems(), [""; 0]);
     assert_eq!(config.settings(entry("near")).number(&SMALL), Some(100));
-    let spread = TeamShape { nodes: 2, max_per_node: 4, ..team(8) };
+    let spread = TeamShape::even(8, 2);
     assert_eq!([team(2), team(4), team(8), spread].map(|shape| small(&config, shape)), [100, 200, 300, 100]);
     assert_eq!(ranking(&selection(&config, 2), Allreduce, Host, 150), "near@ring:50");
     assert_eq!(ranking(&selection(&config, 4), Allreduce, Host, 150), "near@ring:50 near@knomial:50");

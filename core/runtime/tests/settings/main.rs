@@ -23,7 +23,7 @@ fn entry(name: &str) -> &'static Entry {
 }
 
 fn team(size: u32) -> TeamShape {
-    TeamShape { size, nodes: 1, max_per_node: size, crowded: false }
+    TeamShape::even(size, 1)
 }
 
 /// Selects among `cl/basic` and the doubles, with `tl/near` listed before `tl/far`.

@@ -32,7 +32,7 @@ struct KnownTeams(Vec<Option<Arc<KnownTeam>>>);
 struct KnownTeam {
     team: table::Team,
     shape: Arc<table::Shape>,
-    _arrays: [Vec<u32>; 2],
+    _arrays: [Vec<u32>; 3],
 }
 
 // SAFETY: it never changes, and points only to what it owns.
@@ -56,9 +56,14 @@ impl KnownTeams {
 
     #[cold]
     fn copy(&mut self, info: TeamInfo<'_>) {
-        let (shape, arrays) =
-            (Arc::new(table::Shape::new(&info.shape)), [info.peers.to_vec(), info.nodes.to_vec()]);
-        let team = table::Team::new(&TeamInfo { peers: &arrays[0], nodes: &arrays[1], ..info }, &shape);
+        let (shape, arrays) = (
+            Arc::new(table::Shape::new(&info.shape)),
+            [info.peers, info.nodes, info.domains].map(<[u32]>::to_vec),
+        );
+        let team = table::Team::new(
+            &TeamInfo { peers: &arrays[0], nodes: &arrays[1], domains: &arrays[2], ..info },
+            &shape,
+        );
         self.0.resize(self.0.len().max(info.id as usize + 1), None);
         self.0[info.id as usize] = Some(Arc::new(KnownTeam { team, shape, _arrays: arrays }));
     }

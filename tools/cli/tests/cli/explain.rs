@@ -68,7 +68,7 @@ fn flags_override_this_machine() {
     let report = explain("--ranks 2001 --nodes 2 --crowded n --capabilities shm=6").json();
     assert_eq!(
         report["team"],
-        serde_json::json!({"size": 2001, "nodes": 2, "max_per_node": 1001, "crowded": false})
+        serde_json::json!({"size": 2001, "nodes": 2, "max_per_node": 1001, "min_per_node": 1000, "domains": 2, "crowded": false})
     );
     assert_eq!(report["capabilities"]["tl/shm"], 6);
     assert_ne!(report["transport"]["winner"]["component"], "tl/shm");
