@@ -30,6 +30,8 @@ pub struct Bulk {
     /// The first generation that has had no endpoint.
     unmade: u8,
     endpoint: Option<BulkEndpoint>,
+    /// Endpoints of earlier generations that cannot be closed yet.
+    retired: Vec<BulkEndpoint>,
     failures: u32,
     /// The peer has not been told of the last cut.
     pub owes_news: bool,
@@ -89,6 +91,7 @@ impl Bulk {
         if !(self.wanted.is_empty() && self.invited.is_empty()) {
             self.connect(address, shared)?;
         }
+        self.retired.extract_if(.., |endpoint| endpoint.wire_up() != Ok(false)).for_each(BulkEndpoint::cut);
         if let Err(error) =
             self.start(inbox, outbox, shared).and_then(|()| self.finish(inbox, outbox, shared))
         {
@@ -103,14 +106,17 @@ impl Bulk {
 
     fn connect(&mut self, address: &[u8], shared: &Shared) -> Result<()> {
         while self.unmade != self.generation.wrapping_add(1) {
-            let skipped = self.endpoint.replace(BulkEndpoint::new(&shared.worker, address)?);
-            skipped.into_iter().for_each(BulkEndpoint::cut);
+            self.retired.extend(self.endpoint.replace(BulkEndpoint::new(&shared.worker, address)?));
             self.unmade = self.unmade.wrapping_add(1);
         }
         Ok(())
     }
 
     fn start(&mut self, inbox: &Inbox, outbox: &Outbox, shared: &mut Shared) -> Result<()> {
+        let Some(endpoint) = &mut self.endpoint else { return Ok(()) };
+        if !endpoint.wire_up()? {
+            return Ok(());
+        }
         while let Some(&serial) = self.wanted.first() {
             let (dst, loan) = inbox.destination(serial);
             shared.last_tag = shared.last_tag.wrapping_add(1);
@@ -128,7 +134,7 @@ impl Bulk {
             self.wanted.remove(0);
         }
         for Frame { serial, offset: tag, generation, .. } in self.invited.drain(..) {
-            if let (Some((data, loan)), Some(endpoint)) = (outbox.source(serial), &self.endpoint)
+            if let Some((data, loan)) = outbox.source(serial)
                 && generation == self.generation
             {
                 self.sends.push(Transfer { serial, request: endpoint.send(tag.into(), data)?, loan });
@@ -170,7 +176,10 @@ impl Bulk {
         self.receives.iter().for_each(|receive| receive.request.cancel());
         self.wanted.extend(self.receives.iter().map(|receive| receive.serial));
         self.dying.extend(self.receives.drain(..).chain(self.sends.drain(..)));
-        self.endpoint.take().into_iter().for_each(BulkEndpoint::cut);
+        match self.endpoint.take() {
+            Some(endpoint) if endpoint.is_wired() => endpoint.cut(),
+            unused => self.retired.extend(unused),
+        }
     }
 
     pub fn recall(&mut self, loan: Loan) {

@@ -159,7 +159,7 @@ impl Pair {
         let outcome = match &mut self.endpoint {
             _ if self.broken.is_some() => Ok(false),
             Some(endpoint) => endpoint.is_free(),
-            None => self.connect(shared).map(|()| true),
+            None => self.connect(shared),
         };
         if outcome == Ok(true) {
             self.inbox.confirmed = self.confirming;
@@ -171,11 +171,10 @@ impl Pair {
     }
 
     #[cold]
-    fn connect(&mut self, shared: &Shared) -> Result<()> {
+    fn connect(&mut self, shared: &Shared) -> Result<bool> {
         let Contact { address, description, route, .. } = &self.contact;
         tracing::debug!("connecting to {description} over {route}");
-        self.endpoint = Some(FrameEndpoint::new(&shared.worker, address, route.handles_errors())?);
-        Ok(())
+        self.endpoint.insert(FrameEndpoint::new(&shared.worker, address, route.handles_errors())?).is_free()
     }
 
     /// Sends a frame, which also tells the peer all that it should know.

@@ -21,6 +21,9 @@ struct Endpoint {
 
 impl Endpoint {
     fn new(Worker(core): &Worker, address: &[u8], handles_errors: bool) -> Result<Self> {
+        if handles_errors {
+            core.catch_up();
+        }
         let status = Rc::new(Cell::new(UCS_OK));
         core.pinned.borrow_mut().push(status.clone());
         let params = ucp_ep_params_t {
@@ -37,6 +40,14 @@ impl Endpoint {
         let outcome = unsafe { (core.context.ucp.ucp_ep_create)(core.worker, &params, &mut handle) };
         core.context.check(outcome, "connect")?;
         Ok(Self { core: core.clone(), handle, status })
+    }
+
+    /// Nothing is sent before the first of these has ended, and so the transport has connected. A send
+    /// starts UCX's wire-up, and UCX 1.13 aborts if the peer hangs up on a queued wire-up message.
+    fn flush(&self) -> Result<Request> {
+        // SAFETY: the endpoint is live.
+        let outcome = unsafe { (self.core.context.ucp.ucp_ep_flush_nbx)(self.handle, &Default::default()) };
+        Request::new(&self.core, outcome, "connect")
     }
 }
 
@@ -67,6 +78,7 @@ impl Outgoing {
 pub struct FrameEndpoint {
     endpoint: Endpoint,
     outgoing: Rc<RefCell<Outgoing>>,
+    /// The connection, and later the last frame.
     pending: Option<Request>,
 }
 
@@ -74,7 +86,9 @@ impl FrameEndpoint {
     pub fn new(worker: &Worker, address: &[u8], handles_errors: bool) -> Result<Self> {
         let outgoing = Rc::<RefCell<Outgoing>>::default();
         worker.0.pinned.borrow_mut().push(outgoing.clone());
-        Ok(Self { endpoint: Endpoint::new(worker, address, handles_errors)?, outgoing, pending: None })
+        let endpoint = Endpoint::new(worker, address, handles_errors)?;
+        let pending = handles_errors.then(|| endpoint.flush()).transpose()?;
+        Ok(Self { endpoint, outgoing, pending })
     }
 
     /// Fails once UCX has given up on the endpoint.
@@ -83,7 +97,7 @@ impl FrameEndpoint {
         self.endpoint.core.context.check(self.endpoint.status.get(), "reach it")
     }
 
-    /// Whether UCX has passed the last frame to its transport.
+    /// Whether UCX has connected, and passed the last frame to its transport.
     #[inline]
     pub fn is_free(&mut self) -> Result<bool> {
         if self.pending.as_ref().map_or(Ok(false), Request::is_done)? {
@@ -175,15 +189,54 @@ pub(super) const GATHER: ucp_generic_dt_ops_t = {
 };
 
 /// Sends long data without a copy. It needs transports that handle a peer's failure.
-pub struct BulkEndpoint(Endpoint);
+///
+/// It is neither used nor cut before its wire-up has ended or failed. Otherwise the peer's endpoint may
+/// take over a dead socket, or be paired twice, and UCX 1.13 aborts on either.
+pub struct BulkEndpoint {
+    endpoint: Endpoint,
+    wiring: Wiring,
+}
+
+enum Wiring {
+    Connecting(Request),
+    /// An empty message has started the wire-up, and waits for the peer to acknowledge it.
+    Probing(Request),
+    Done,
+}
 
 impl BulkEndpoint {
     pub fn new(worker: &Worker, address: &[u8]) -> Result<Self> {
-        Endpoint::new(worker, address, true).map(Self)
+        let endpoint = Endpoint::new(worker, address, true)?;
+        Ok(Self { wiring: Wiring::Connecting(endpoint.flush()?), endpoint })
+    }
+
+    pub fn is_wired(&self) -> bool {
+        matches!(self.wiring, Wiring::Done)
+    }
+
+    /// Moves the wire-up on, and says whether it has ended.
+    pub fn wire_up(&mut self) -> Result<bool> {
+        let Endpoint { core, handle, status } = &self.endpoint;
+        core.context.check(status.get(), "reach it")?;
+        match &self.wiring {
+            Wiring::Connecting(flush) if flush.is_done()? => {
+                // To offer a reply, UCX has to learn which endpoint is the peer's.
+                let (nothing, param) = (ptr::null(), on_host(UCP_AM_SEND_FLAG_REPLY));
+                // SAFETY: the endpoint is live, and the message has no bytes.
+                let outcome = unsafe {
+                    (core.context.ucp.ucp_am_send_nbx)(*handle, FRAME_ID, nothing, 0, nothing, 0, &param)
+                };
+                Request::new(core, outcome, "connect")?;
+                self.wiring = Wiring::Probing(self.endpoint.flush()?);
+            }
+            Wiring::Probing(flush) if flush.is_done()? => self.wiring = Wiring::Done,
+            _ => {}
+        }
+        Ok(self.is_wired())
     }
 
     pub fn send(&self, tag: u64, data: Span) -> Result<Request> {
-        let Endpoint { core, handle, .. } = &self.0;
+        let Endpoint { core, handle, .. } = &self.endpoint;
         // SAFETY: `data` is on loan until the request ends or the peer has all of it.
         let outcome = unsafe {
             (core.context.ucp.ucp_tag_send_nbx)(*handle, data.as_ptr().cast(), data.len(), tag, &on_host(0))
@@ -193,7 +246,7 @@ impl BulkEndpoint {
 
     /// Ends the endpoint, and soon the transfers on it in both directions, without the peer.
     pub fn cut(self) {
-        let Endpoint { core, handle, .. } = &self.0;
+        let Endpoint { core, handle, .. } = &self.endpoint;
         // SAFETY: the handle is not used again.
         let outcome =
             unsafe { (core.context.ucp.ucp_ep_close_nbx)(*handle, &on_host(UCP_EP_CLOSE_FLAG_FORCE)) };

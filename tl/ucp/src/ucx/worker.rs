@@ -168,6 +168,17 @@ impl Worker {
     }
 }
 
+impl Core {
+    /// Lets UCX notice the sockets of peers that have died. A new endpoint would take one over, and
+    /// UCX 1.13 then aborts. It takes a poll each to read a greeting, a request and an end, and to clean up.
+    pub fn catch_up(&self) {
+        for _ in 0..4 {
+            // SAFETY: the worker is live, and no callback is running, since none makes an endpoint.
+            unsafe { (self.context.ucp.ucp_worker_progress)(self.worker) };
+        }
+    }
+}
+
 impl Drop for Core {
     fn drop(&mut self) {
         // SAFETY: no handle is left. Destroying a worker ends its endpoints without their peers.
