@@ -107,9 +107,10 @@ pub fn a_rank_may_exit_as_its_call_ends() {
 /// Rank 2 vanishes in the middle of a call. The others give it up, go on together, and close promptly.
 pub fn survivors_go_on() {
     let Some(world) = processes(3) else { return };
+    // Every pair connects first: UCX's TCP transport may not outlive a peer that dies during that.
+    world.alltoall(&block(0, 3 << 14), &mut vec![0; 3 << 14]).run().unwrap();
     world.barrier().run().unwrap();
-    let call = world.allgather(block(world.rank(), LONG), vec![0; 3 * LONG]);
-    let mut request = call.timeout(Duration::from_millis(700)).start().unwrap();
+    let mut request = world.allgather(block(world.rank(), LONG), vec![0; 3 * LONG]).start().unwrap();
     if world.rank() == 2 {
         (0..3).for_each(|_| _ = request.test());
         process::exit(0);

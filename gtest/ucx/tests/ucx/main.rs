@@ -28,6 +28,22 @@ const ROUTES: [(&str, Variables); 3] = [
     ("rendezvous", &[("UCX_TLS", "tcp"), ("UCC_TL_UCP_ZERO_COPY_FROM", "16K"), ("UCX_RNDV_THRESH", "16K")]),
 ];
 
+/// The slow parts of the conformance suite, and on which UCX and route each runs. All run the rest.
+const SHARED_OUT: [(&str, &[(&str, &str)]); 10] = [
+    // These test the engine more than the link, so once is enough.
+    ("::algorithm::", &[("system", "sm")]),
+    ("::huge::", &[("system", "sm")]),
+    ("16_bits", &[("system", "sm")]),
+    ("::datatypes::", &[("conda", "sm")]),
+    ("with_a_core_each", &[("conda", "sm")]),
+    ("with_random_tuning", &[("system", "sm")]),
+    ("on_the_device_double", &[("conda", "sm")]),
+    ("differ_in_memory_type", &[("system", "rendezvous")]),
+    // Each UCX and each route takes one of these two, which run every collective.
+    ("when_crowded", &[("system", "tcp"), ("conda", "sm"), ("conda", "rendezvous")]),
+    ("with_defaults", &[("conda", "tcp"), ("system", "sm"), ("system", "rendezvous")]),
+];
+
 const OF_EACH_ROUTE: [(&str, fn()); 4] = [
     ("a_failed_call_gets_its_memory_back", faults::a_failed_call_gets_its_memory_back),
     ("a_rank_may_exit_as_its_call_ends", faults::a_rank_may_exit_as_its_call_ends),
@@ -80,11 +96,10 @@ fn trials() -> Vec<Trial> {
         };
         OF_EACH_UCX.iter().for_each(|test| add("", test.0, ROUTES[1].1, &[]));
         for (route, variables) in ROUTES {
-            // Algorithms know nothing of routes, so one run of them all is enough.
-            let is_whole = (label, route) == ("conda", "sm") || env::var_os("TUTTI_TEST_WHOLE").is_some();
-            let skipped =
-                if is_whole { &["core::"][..] } else { &["core::", "::algorithm::", "::huge::", "16_bits"] };
-            let arguments: Vec<_> = skipped.iter().flat_map(|part| ["--skip", part]).collect();
+            let is_whole = env::var_os("TUTTI_TEST_WHOLE").is_some();
+            let elsewhere = SHARED_OUT.iter().filter(|(_, at)| !is_whole && !at.contains(&(label, route)));
+            let skipped = elsewhere.map(|(part, _)| *part).chain(["core::"]);
+            let arguments: Vec<_> = skipped.flat_map(|part| ["--skip", part]).collect();
             let route = format!("{route}::");
             add(&route, "conformance", variables, &arguments);
             OF_EACH_ROUTE.iter().for_each(|test| add(&route, test.0, variables, &[]));
