@@ -5,7 +5,7 @@ use std::ptr;
 
 use parking_lot::{Condvar, Mutex};
 use tutti::raw::Request;
-use tutti_component::bail;
+use tutti_component::{MemoryType, Stream, bail};
 
 use crate::abi::*;
 use crate::boundary::{Out, enter, enter_with_status, not_null, required};
@@ -13,7 +13,8 @@ use crate::team::TeamHandle;
 
 /// It keeps nothing of its team, which PyTorch destroys first.
 struct Engine {
-    is_stream: bool,
+    /// With the type of memory that tells its device; or `None` for a thread.
+    stream: Option<(MemoryType, Stream)>,
     /// Requests whose `UCC_EVENT_COLLECTIVE_POST` the client has yet to fetch.
     posted: Mutex<VecDeque<&'static Request>>,
     has_event: Condvar,
@@ -33,13 +34,16 @@ unsafe extern "C" fn ucc_ee_create(
     enter("ucc_ee_create", || {
         required(team, "the team")?;
         not_null(params, "params")?;
+        // SAFETY: the context of a stream's engine is valid, and is the stream itself.
+        let handle = || Stream(unsafe { (*params).ee_context }.expose_provenance());
         // SAFETY: the type is always valid.
-        let is_stream = match unsafe { (*params).ee_type } {
-            UCC_EE_CPU_THREAD => false,
-            UCC_EE_CUDA_STREAM | UCC_EE_ROCM_STREAM => true,
+        let stream = match unsafe { (*params).ee_type } {
+            UCC_EE_CPU_THREAD => None,
+            UCC_EE_CUDA_STREAM => Some((MemoryType::Cuda, handle())),
+            UCC_EE_ROCM_STREAM => Some((MemoryType::Rocm, handle())),
             unknown => bail!(InvalidParam, "ee_type {} is not a kind of execution engine", unknown as i32),
         };
-        let made = Engine { is_stream, posted: Mutex::default(), has_event: Condvar::new() };
+        let made = Engine { stream, posted: Mutex::default(), has_event: Condvar::new() };
         required(engine, "ee")?.write(Box::new(made));
         Ok(())
     })
@@ -64,18 +68,18 @@ unsafe extern "C" fn ucc_collective_triggered_post(
         }
         // SAFETY: such an event carries a request, whose memory is never freed.
         let request = required(unsafe { (*event).req.cast::<Request>().as_ref() }, "the event's request")?;
-        if engine.is_stream {
-            bail!(NotSupported, "no component can order a collective on a GPU stream");
+        match engine.stream {
+            Some((memory, stream)) => request.post_on(memory, stream)?,
+            // A thread's earlier work is done by the time that it calls.
+            None => request.post()?,
         }
-        // A thread's earlier work is done by the time that it calls, so there is nothing to wait for.
-        request.post()?;
         engine.posted.lock().push_back(request);
         engine.has_event.notify_one();
         Ok(())
     })
 }
 
-/// A triggered post starts at once, so no operation is ever waiting for an event.
+/// A triggered post needs no further signal, so no operation is ever waiting for an event.
 #[unsafe(no_mangle)]
 extern "C" fn ucc_ee_set_event(engine: Option<&Engine>, event: *const ucc_ev_t) -> ucc_status_t {
     enter("ucc_ee_set_event", || required(engine, "the execution engine").and(not_null(event, "the event")))

@@ -56,6 +56,13 @@ enum {
     TUTTI_BAND, TUTTI_BOR, TUTTI_BXOR, TUTTI_AVG = 12
 };
 
+enum {
+    TUTTI_ENQUEUED_NEVER,   /* the core shuts a gate in the stream, and runs the task when that is reached */
+    TUTTI_ENQUEUED_NOT_YET, /* set-up could deadlock on a shut gate, so the core runs it to its end at once */
+    TUTTI_ENQUEUED_YES,     /* `greet` follows at once */
+    TUTTI_ENQUEUED_CAPTURED /* it is part of the graph that the stream is capturing, and so is complete */
+};
+
 /* Memory types. A set of them has bit n for type n. */
 enum { TUTTI_HOST, TUTTI_CUDA, TUTTI_CUDA_MANAGED, TUTTI_ROCM, TUTTI_ROCM_MANAGED };
 
@@ -309,6 +316,19 @@ typedef struct tutti_component {
      * some microseconds. */
     int32_t (*post_and_linger)(void *self, uint32_t task, const tutti_name_t *name);
 
+    /* A TL that serves only device memory meets before each run, because a peer may hold host memory.
+     * The core starts its tasks with `greet` in place of `post`, combines the ranks' boards over a host
+     * TL, and then calls `meet` on every rank or `abort` on every rank. */
+    size_t (*board_len)(void *self, uint32_t collective, uint32_t size); /* a multiple of 8, never 0 */
+    /* Tries to put a task on the client's stream ahead of its meeting, and returns a TUTTI_ENQUEUED_. */
+    int32_t (*enqueue)(void *self, uint32_t task, void *stream);
+    /* Starts a task, and writes on the zeroed board. TUTTI_OK promises one `end` from `progress`.
+     * TUTTI_NOT_SUPPORTED, here or from `init`, need not be alike on all ranks. */
+    int32_t (*greet)(void *self, uint32_t task, const tutti_name_t *name, tutti_span_t board);
+    /* Gives the bitwise or of all boards. If the task ends with TUTTI_NOT_SUPPORTED, as it then must
+     * on every rank and before any buffer is written, the next candidate runs. */
+    void (*meet)(void *self, uint32_t task, tutti_span_t board);
+
     /* CL. What it points the core to lasts until the next call. */
     /* * Leaves `graph` alone to run the call whole on the best TL, and hears no more of the task.
      * Or sets it, and is asked for each stage. */
@@ -325,6 +345,8 @@ typedef struct tutti_component {
     void (*release)(void *self, tutti_span_t span, uint32_t memory);              /* * */
     int32_t (*copy)(void *self, tutti_span_t dst, tutti_span_t src);              /* * and waits */
     uint32_t (*identify)(void *self, const void *address); /* TUTTI_HOST unless it is its device's */
+    uint32_t (*device_count)(void *self);
+    int32_t (*use_device)(void *self, uint32_t index); /* for the calling thread's allocations */
 
     /* EC. Work runs in order. `ticket` is left at 0 if the work is done, as an EC of host memory
      * alone always leaves it. */
@@ -332,6 +354,10 @@ typedef struct tutti_component {
                           uint64_t *ticket);                                                   /* * */
     int32_t (*start_reduce)(void *self, const tutti_reduction_t *reduction, uint64_t *ticket); /* * */
     int32_t (*test)(void *self, uint64_t ticket); /* TUTTI_OK once done, TUTTI_RUNNING before */
+    /* Marks the end of a client's stream. If the gate is shut, later work there waits for its removal. */
+    int32_t (*add_gate)(void *self, void *stream, uint32_t is_shut, uint64_t *gate);
+    int32_t (*test_gate)(void *self, uint64_t gate); /* TUTTI_OK once the stream has come to it */
+    void (*remove_gate)(void *self, uint64_t gate);
 } tutti_component_t;
 
 /* Returns the table of the component that the file's name promises, such as "tl/mine", or NULL

@@ -6,7 +6,7 @@ use std::mem::{offset_of, transmute};
 use std::process::{Command, Stdio};
 
 use strum::VariantArray;
-use tutti_component::{CollType, Extent, Kind, MemoryType, ReduceOp, Scalar, Span, Status, Store};
+use tutti_component::{CollType, Enqueued, Extent, Kind, MemoryType, ReduceOp, Scalar, Span, Status, Store};
 
 use crate::{log, table};
 
@@ -42,12 +42,17 @@ fn facts() -> Vec<(String, i64)> {
     MemoryType::VARIANTS.iter().for_each(|&memory| constant(&memory, memory as i64));
     (0..).map_while(Kind::from_repr).for_each(|kind| constant(&kind, kind as i64));
     (0..).zip(log::LEVELS).for_each(|(number, level)| constant(&format_args!("LOG_{level}"), number));
-    for status in (1..).map_while(|number| Status::from_repr(-number)) {
-        let words = format!("{status:?}").chars().fold(String::new(), |words, letter| {
+    let words = |name: String| {
+        name.chars().fold(String::new(), |words, letter| {
             let gap = if letter.is_uppercase() && !words.is_empty() { "_" } else { "" };
             format!("{words}{gap}{letter}")
-        });
-        constant(&words, status as i64);
+        })
+    };
+    for status in (1..).map_while(|number| Status::from_repr(-number)) {
+        constant(&words(format!("{status:?}")), status as i64);
+    }
+    for outcome in (0..).map_while(Enqueued::from_repr) {
+        constant(&words(format!("Enqueued{outcome:?}")), outcome as i64);
     }
     macro_rules! constants {
         ($($name:ident),+) => { $(constant(&stringify!($name), table::$name.into());)+ };

@@ -134,6 +134,11 @@ structures! {
         is_reusable: Option<unsafe extern "C" fn(Opaque) -> i32>,
         post_and_linger: Option<unsafe extern "C" fn(Opaque, u32, *const Name) -> i32>,
 
+        board_len: Option<unsafe extern "C" fn(Opaque, u32, u32) -> usize>,
+        enqueue: Option<unsafe extern "C" fn(Opaque, u32, Opaque) -> i32>,
+        greet: Option<unsafe extern "C" fn(Opaque, u32, *const Name, Span) -> i32>,
+        meet: Option<unsafe extern "C" fn(Opaque, u32, Span)>,
+
         compose: Option<
             unsafe extern "C" fn(Opaque, u32, u32, u32, *const Call, *const Services, *mut *const Graph) -> i32,
         >,
@@ -145,10 +150,15 @@ structures! {
         release: Option<unsafe extern "C" fn(Opaque, Span, u32)>,
         copy: Option<unsafe extern "C" fn(Opaque, Span, Span) -> i32>,
         identify: Option<unsafe extern "C" fn(Opaque, *const u8) -> u32>,
+        device_count: Option<unsafe extern "C" fn(Opaque) -> u32>,
+        use_device: Option<unsafe extern "C" fn(Opaque, u32) -> i32>,
 
         start_copy: Option<unsafe extern "C" fn(Opaque, Span, Span, u32, *mut u64) -> i32>,
         start_reduce: Option<unsafe extern "C" fn(Opaque, *const Reduction, *mut u64) -> i32>,
         test: Option<unsafe extern "C" fn(Opaque, u64) -> i32>,
+        add_gate: Option<unsafe extern "C" fn(Opaque, Opaque, u32, *mut u64) -> i32>,
+        test_gate: Option<unsafe extern "C" fn(Opaque, u64) -> i32>,
+        remove_gate: Option<unsafe extern "C" fn(Opaque, u64)>,
     }
 }
 

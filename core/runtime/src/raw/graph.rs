@@ -82,7 +82,7 @@ impl Scheduler {
     }
 
     pub(super) fn end_stage(&mut self, id: TaskId, task: TaskId, error: Option<Error>) {
-        self.release_stage(task);
+        self.free(task);
         let run = self.run(id);
         let position = run.running.iter().position(|stage| stage.task == task);
         let RunningStage { lane, stage, .. } =
@@ -142,16 +142,9 @@ impl Scheduler {
         match self.transports.post(slot, child, name, false) {
             Ok(Posted::Running) => Ok(Some(child)),
             outcome => {
-                self.release_stage(child);
+                self.free(child);
                 outcome.map(|_| None)
             }
         }
-    }
-
-    fn release_stage(&mut self, task: TaskId) {
-        if let Route::Transport(slot) = self.tasks[task].route {
-            self.transports.open[slot].transport.finalize(task);
-        }
-        self.tasks.release(task);
     }
 }

@@ -1,5 +1,7 @@
 //! A request's init: check the call, choose who runs it, and name it.
 
+use std::fmt::Display;
+
 use smallvec::SmallVec;
 use tutti_component::{
     CallName, CollType, Collective, MemoryType, Rank, Result, Schedule, Services, TaskId, TeamId, bail,
@@ -7,6 +9,7 @@ use tutti_component::{
 
 use super::arguments::{self, Seat};
 use super::graph::GraphRun;
+use super::meeting::{Contenders, KeptCall, touches_host};
 use super::memo::MemoKey;
 use super::scheduler::{OpenLayer, Scheduler};
 use super::tasks::{Phase, Route};
@@ -106,15 +109,36 @@ impl Scheduler {
         let memo_slot = key.filter(|_| self.trace < Level::Diag).and_then(|key| self.vacate(&key));
 
         let call = arguments::check(arguments, seat, &self.devices, &mut self.extents)?;
-        let id = self.tasks.next();
-        let route = if call.bytes == 0 && !kind.is_signal() && !kind.has_private_counts() {
+        let mut id = self.tasks.next();
+        let is_empty = call.bytes == 0 && !kind.is_signal() && !kind.has_private_counts();
+        let contenders = match self.has_device
+            && !is_empty
+            && (self.may_mix_memory || call.memory() != MemoryType::Host)
+        {
+            true => self.transports.contenders(&self.teams, team, &call),
+            false => Contenders::new(),
+        };
+        let mut trace = self.trace;
+        if let Some(first) = contenders.first().filter(|_| trace >= Level::Diag && !touches_host(&call)) {
+            trace_init(
+                &self.teams,
+                team,
+                &call,
+                &"meeting",
+                self.transports.open[first.slot].entry,
+                first.algorithm,
+                trace,
+            );
+            trace = Level::Warn;
+        }
+        let route = if is_empty {
             Route::Empty
         } else {
-            route(&mut self.layers, &mut self.transports, &mut self.teams, team, id, &call, self.trace)?
+            route(&mut self.layers, &mut self.transports, &mut self.teams, team, id, &call, trace)?
         };
-        let is_reusable = call.bytes <= MEMO_BYTES
+        let mut is_reusable = call.bytes <= MEMO_BYTES
             && call.memory() == MemoryType::Host
-            && matches!(route, Route::Transport(slot) if self.transports.open[slot].transport.is_reusable());
+            && self.transports.can_reuse(&route);
 
         let task = self.tasks.claim();
         (task.route, task.parent, task.owner, task.team, task.name.channel) =
@@ -127,7 +151,14 @@ impl Scheduler {
         }
         .iter()
         .fold(task.signature.digest(), |digest, block| mix(digest, block.len as u64));
+        if !contenders.is_empty() {
+            let call = KeptCall::new(&call);
+            id = self.convene(id, call, contenders)?;
+            let Route::Meeting(meeting) = &self.tasks[id].route else { unreachable!("it was just convened") };
+            is_reusable &= self.transports.can_reuse(&self.tasks[meeting.poll].route);
+        }
         if let (Some(key), Some(slot), true) = (key, memo_slot, is_reusable) {
+            let task = &mut self.tasks[id];
             (task.memo_key, task.memo_slot, self.memo.slots[slot]) = (key, Some(slot as u8), Some(id));
         }
         Ok(id)
@@ -182,7 +213,7 @@ fn route(
         match routed {
             Ok((route, runner, algorithm)) => {
                 if trace >= Level::Diag {
-                    trace_init(teams, team, call, [cl.entry, runner], algorithm, trace);
+                    trace_init(teams, team, call, cl.entry, runner, algorithm, trace);
                 }
                 return Ok(route);
             }
@@ -198,7 +229,8 @@ fn trace_init(
     teams: &Teams,
     team: TeamId,
     call: &Collective<'_>,
-    [layer, runner]: [&Entry; 2],
+    layer: &dyn Display,
+    runner: &Entry,
     algorithm: u16,
     trace: Level,
 ) {

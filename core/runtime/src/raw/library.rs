@@ -1,10 +1,12 @@
 //! A library instance: the components that its settings allow, with the MCs and ECs open.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 
 use tutti_component::{Component, Devices, Error, Kind, MemoryType, Result, Status, bail};
 
 use super::Threading;
+use super::assisted::Assisted;
 use crate::registry::{self, Entry};
 use crate::settings::Config;
 
@@ -39,9 +41,12 @@ impl Library {
                 bail!(NotFound, "{variable} leaves no {kind} component; `tutti info` lists them");
             }
         }
-        let devices = open_devices(&config, &entries);
+        let mut devices = open_devices(&config, &entries);
         devices.memory(MemoryType::Host)?;
-        devices.executor(MemoryType::Host)?;
+        let host = devices.executor(MemoryType::Host)?.clone();
+        for device in devices.executors[MemoryType::Host as usize + 1..].iter_mut().flatten() {
+            *device = Arc::new(Assisted { device: device.clone(), host: host.clone() });
+        }
         tracing::info!("Tutti {}", env!("CARGO_PKG_VERSION"));
         let is_under_mpi = matches!(config.prefix(), Some("OMPI" | "OSHMEM"));
         Ok(Self { threading, devices, entries, is_under_mpi, config })

@@ -5,6 +5,7 @@
 
 #[allow(unsafe_code)]
 mod arguments;
+mod assisted;
 #[allow(unsafe_code)]
 mod barrier;
 mod connecting;
@@ -16,6 +17,7 @@ mod join;
 mod library;
 #[allow(unsafe_code)]
 mod lock;
+mod meeting;
 mod memo;
 mod oob;
 mod patrol;
@@ -27,6 +29,7 @@ mod tasks;
 mod team;
 mod teams;
 mod transports;
+mod trigger;
 mod watching;
 
 pub use arguments::{Arguments, Blocks, Buffer, Integers, Which};

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
-use tutti_component::{Error, Result, TaskId};
+use tutti_component::{Error, MemoryType, Result, Stream, TaskId};
 
 use super::Context;
 use super::scheduler::AfterPost;
@@ -79,14 +79,28 @@ impl Request {
     /// Starts it. After an error no callback runs.
     #[inline(always)]
     pub fn post(&self) -> Result<()> {
-        match self.context.with(
+        let after = self.context.with(
             #[inline(always)]
             |core| core.post(self.task),
-        )? {
+        )?;
+        self.follow_up(after)
+    }
+
+    /// Starts it after the work on `stream`, a stream of the device that has this type of memory.
+    /// Later work there waits for its end, so the caller must go on making progress.
+    pub fn post_on(&self, memory: MemoryType, stream: Stream) -> Result<()> {
+        self.follow_up(self.context.with(|core| core.post_on(self.task, memory, stream))?)
+    }
+
+    #[inline(always)]
+    fn follow_up(&self, after: AfterPost) -> Result<()> {
+        match after {
             AfterPost::Nothing => {}
             AfterPost::Call(callback) => (callback.function)(callback.data, Self::OK),
             // Finishing here spares the client's wait loop a turn, and when crowded a yield.
             AfterPost::Wait => self.context.wait_briefly(self),
+            // A failure after post shows in the status.
+            AfterPost::Finish => _ = self.wait(),
         }
         Ok(())
     }

@@ -18,6 +18,7 @@ use super::teams::Teams;
 use super::transports::{MAX_TRANSPORTS, OpenTransport, Transports, declines};
 use super::{Callback, Context, Library, Request, join};
 use crate::registry::Entry;
+use crate::settings::core::MIXED_MEMORY;
 use crate::settings::{Config, Level};
 use crate::watch::{State, Watch};
 
@@ -31,12 +32,16 @@ pub(super) enum AfterPost {
     Nothing,
     Call(Callback),
     Wait,
+    /// The post may return only when the request has ended.
+    Finish,
 }
 
 pub(super) struct Scheduler {
     context: Context,
     pub devices: Devices,
     pub has_device: bool,
+    /// Whether calls on host memory take part in meetings.
+    pub may_mix_memory: bool,
     pub trace: Level,
     /// Started when the context first meets another. It says goodbye before the TLs close.
     pub watch: Option<Watch>,
@@ -53,6 +58,8 @@ pub(super) struct Scheduler {
     pub callbacks: Vec<(Callback, i32)>,
     /// Requests that outlived their post, oldest first.
     pub running: Vec<TaskId>,
+    /// Those of them whose streams have yet to come to them.
+    pub gated: Vec<TaskId>,
     /// Tasks that have ended and are yet to be dealt with.
     pub ended: Vec<Completion>,
     pub extents: ExtentSpace,
@@ -79,7 +86,7 @@ impl Scheduler {
                 }
                 Component::Tl(tl) => tl
                     .open(&setup)
-                    .map(|transport| transports.open.push(OpenTransport { entry, transport, running: 0 })),
+                    .map(|transport| transports.open.push(OpenTransport::new(entry, transport))),
                 Component::Mc(_) | Component::Ec(_) => Ok(()),
             };
             if let Err(error) = opened {
@@ -93,6 +100,7 @@ impl Scheduler {
             context,
             devices: library.devices.clone(),
             has_device: library.devices.has_device(),
+            may_mix_memory: config.core().flag(&MIXED_MEMORY),
             trace: config.coll_trace(),
             watch: None,
             patrol: Patrol::new(&config, library.is_under_mpi),
@@ -105,6 +113,7 @@ impl Scheduler {
             blocked_callers: 0,
             callbacks: Vec::new(),
             running: Vec::new(),
+            gated: Vec::new(),
             ended: Vec::new(),
             extents: ExtentSpace::default(),
             earliest_deadline: None,
@@ -135,11 +144,16 @@ impl Scheduler {
             _ => self.start(id),
         };
         if let Ok(Posted::Complete) = posted {
-            let callback = self.tasks[id].options.callback;
-            self.settle(id, Request::OK);
-            return Ok(callback.map_or(AfterPost::Nothing, AfterPost::Call));
+            return Ok(self.complete_in_post(id));
         }
         self.enlist(id, posted.err())
+    }
+
+    #[inline(always)]
+    pub fn complete_in_post(&mut self, id: TaskId) -> AfterPost {
+        let callback = self.tasks[id].options.callback;
+        self.settle(id, Request::OK);
+        callback.map_or(AfterPost::Nothing, AfterPost::Call)
     }
 
     /// Starts a request that may be doomed, or may have to wait for an earlier one with its tag.
@@ -170,13 +184,14 @@ impl Scheduler {
     }
 
     #[inline(never)]
-    fn start(&mut self, id: TaskId) -> Result<Posted> {
+    pub fn start(&mut self, id: TaskId) -> Result<Posted> {
         let task = &self.tasks[id];
         match task.route {
             Route::Transport(slot) => {
                 self.transports.post(slot, id, task.name, task.options.blocking && !self.is_crowded)
             }
             Route::Graph(_) => Ok(self.start_graph(id)),
+            Route::Meeting(_) => Ok(self.start_meeting(id)),
             Route::Empty => Ok(Posted::Complete),
         }
     }
@@ -184,7 +199,7 @@ impl Scheduler {
     /// Adds a request to the running ones. Clients take an error from post for a refusal, so one
     /// that failed as it started ends in the next progress call like any other.
     #[inline(never)]
-    fn enlist(&mut self, id: TaskId, failure: Option<Error>) -> Result<AfterPost> {
+    pub fn enlist(&mut self, id: TaskId, failure: Option<Error>) -> Result<AfterPost> {
         if failure.is_some() {
             self.ended.push(Completion { task: id, error: failure });
         }
@@ -204,13 +219,16 @@ impl Scheduler {
         })
     }
 
-    fn first_named(&self, name: CallName) -> Option<TaskId> {
+    pub fn first_named(&self, name: CallName) -> Option<TaskId> {
         self.running.iter().copied().find(|&other| self.tasks[other].name == name)
     }
 
     #[inline]
     pub fn progress(&mut self) -> Activity {
         let activity = self.transports.progress(&mut self.ended);
+        if !self.gated.is_empty() {
+            self.pass_gates();
+        }
         if self.earliest_deadline.is_some() {
             self.expire_deadlines();
         }
@@ -239,6 +257,9 @@ impl Scheduler {
             // The id may be reused before the list is cleared, so it must not stay there.
             let (id, error) = (std::mem::replace(task, TaskId::MAX), error.take());
             match self.tasks[id].parent {
+                Some(whole) if matches!(self.tasks[whole].route, Route::Meeting(_)) => {
+                    self.end_part(whole, id, error)
+                }
                 Some(graph) => self.end_stage(graph, id, error),
                 None => self.end_request(id, error),
             }
@@ -263,7 +284,7 @@ impl Scheduler {
         self.context.set_running(self.running.len());
         let task = &mut self.tasks[id];
         let (name, callback) = (task.name, task.options.callback);
-        task.is_known_to_all = false;
+        (task.is_known_to_all, task.trigger) = (false, None);
         self.blocked_callers -= usize::from(task.options.blocking);
         self.settle(id, status);
         self.callbacks.extend(callback.map(|callback| (callback, status)));
@@ -325,7 +346,8 @@ impl Scheduler {
         let task = &mut self.tasks[id];
         match (task.phase, &task.route) {
             _ if self.ended.iter().any(|ended| ended.task == id) => return,
-            (Phase::Queued | Phase::Failing, _) => {
+            (Phase::Gated | Phase::Queued | Phase::Failing, _) => {
+                self.gated.retain(|&other| other != id);
                 (task.phase, task.failure) = (Phase::Running, None);
                 self.ended.push(Completion { task: id, error: Some(reason.clone()) });
             }
@@ -333,6 +355,7 @@ impl Scheduler {
                 self.transports.open[slot].transport.abort(id, reason.clone())
             }
             (Phase::Running, Route::Graph(_)) => self.abort_graph(id, reason.clone()),
+            (Phase::Running, Route::Meeting(_)) => self.abort_meeting(id, reason.clone()),
             _ => return,
         }
         if self.tasks[id].parent.is_none() {
@@ -371,19 +394,24 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Frees a task that is not running.
+    /// Frees a request that is not running.
     #[inline(never)]
     pub fn release(&mut self, id: TaskId) {
         self.trace_event("finalize", id);
-        let task = &mut self.tasks[id];
-        match task.route {
+        self.free(id);
+    }
+
+    /// Frees any task that is not running.
+    pub fn free(&mut self, id: TaskId) {
+        match std::mem::replace(&mut self.tasks[id].route, Route::Empty) {
             Route::Transport(slot) => self.transports.open[slot].transport.finalize(id),
-            Route::Graph(ref run) => {
-                self.layers[run.layer].composer.finalize(id);
-                task.route = Route::Empty;
+            Route::Graph(run) => self.layers[run.layer].composer.finalize(id),
+            Route::Meeting(meeting) => {
+                [meeting.fallback, meeting.poll].into_iter().for_each(|part| self.free(part))
             }
             Route::Empty => {}
         }
+        let task = &mut self.tasks[id];
         task.failure = None;
         if let Some(slot) = task.memo_slot.take() {
             self.memo.slots[slot as usize] = None;

@@ -1,12 +1,14 @@
-//! The table of a context's tasks: requests, and the stages that graphs start for them.
+//! The table of a context's tasks: requests, and the parts that graphs and meetings start for them.
 
 use std::time::{Duration, Instant};
 
 use tutti_component::{CallName, Error, TaskId, TeamId, error};
 
 use super::graph::GraphRun;
+use super::meeting::Meeting;
 use super::memo::MemoKey;
 use super::patrol::Wait;
+use super::trigger::Trigger;
 use super::{Callback, Context, Options, Request};
 use crate::watch::Signature;
 
@@ -17,6 +19,7 @@ pub(super) enum Route {
     /// The TL in this slot.
     Transport(usize),
     Graph(Box<GraphRun>),
+    Meeting(Box<Meeting>),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,6 +29,8 @@ pub(super) enum Phase {
     Parked,
     /// It may be posted.
     Ready,
+    /// Posted on a stream, which has yet to come to it.
+    Gated,
     /// Posted, but an earlier request with the same tag is still running.
     Queued,
     Running,
@@ -50,8 +55,10 @@ pub(super) struct Task {
     pub journal_position: u64,
     pub deadline: Option<Instant>,
     pub wait: Option<Wait>,
-    /// For a stage, the graph that started it.
+    /// The graph or meeting that it is a part of.
     pub parent: Option<TaskId>,
+    /// Its place in a client's stream, from post to the end.
+    pub trigger: Option<Trigger>,
     /// Why it failed, or is being made to.
     pub failure: Option<Error>,
     /// The other ranks hear of that failure anyway.
@@ -132,6 +139,16 @@ impl Tasks {
         &mut self.all[task as usize]
     }
 
+    /// Takes the task that `next` named, as a part of `whole`.
+    pub fn claim_like(&mut self, whole: TaskId, route: Route) {
+        let Task { owner, team, signature, digest, name, .. } = self[whole];
+        let task = self.claim();
+        (task.phase, task.route, task.parent, task.options) =
+            (Phase::Ready, route, Some(whole), Behaviour::default());
+        (task.owner, task.team, task.signature, task.digest, task.name) =
+            (owner, team, signature, digest, name);
+    }
+
     #[inline]
     pub fn release(&mut self, task: TaskId) {
         self[task].phase = Phase::Free;
@@ -163,6 +180,7 @@ impl Tasks {
                 deadline: None,
                 wait: None,
                 parent: None,
+                trigger: None,
                 failure: None,
                 is_known_to_all: false,
                 memo_key: MemoKey::default(),

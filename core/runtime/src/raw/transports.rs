@@ -1,10 +1,13 @@
 //! A context's open TLs, and the choice among them for one call.
 
+use strum::VariantArray;
 use tutti_component::{
-    Activity, AlgorithmId, CallName, Collective, Completion, Error, Posted, Result, Status, TaskId, TeamId,
-    Transport, bail,
+    Activity, AlgorithmId, CallName, CollType, Collective, Completion, Error, MemoryType, Posted, Result,
+    Status, TaskId, TeamId, Transport, bail,
 };
 
+use super::meeting::Contenders;
+use super::tasks::Route;
 use super::teams::Teams;
 use crate::registry::Entry;
 
@@ -16,6 +19,14 @@ pub(super) struct OpenTransport {
     pub transport: Box<dyn Transport>,
     /// Its running tasks. A TL with none is not polled.
     pub running: usize,
+    /// Whether its tasks start with a meeting.
+    meets: bool,
+}
+
+impl OpenTransport {
+    pub fn new(entry: &'static Entry, transport: Box<dyn Transport>) -> Self {
+        Self { entry, running: 0, meets: transport.board_len(CollType::Allreduce, 2) > 0, transport }
+    }
 }
 
 /// The TL and algorithm that took a call.
@@ -38,7 +49,36 @@ pub(super) fn declines(error: &Error) -> bool {
 }
 
 impl Transports {
-    /// Offers a call to the team's TLs, best first, until one takes it.
+    /// The team's candidate at this position for such a call.
+    fn candidate(
+        teams: &Teams,
+        team: TeamId,
+        call: &Collective<'_>,
+        memory: MemoryType,
+        position: usize,
+    ) -> Option<Choice> {
+        let state = &teams[team];
+        let candidate = state.selection.transports.candidates(call.kind, memory, call.bytes).get(position)?;
+        Some(Choice {
+            slot: state.group.transports[candidate.component as usize].slot,
+            algorithm: candidate.algorithm,
+        })
+    }
+
+    /// The TLs that meet and would be the best for this call on a device. They are the same on every
+    /// rank, whatever memory it has.
+    pub fn contenders(&self, teams: &Teams, team: TeamId, call: &Collective<'_>) -> Contenders {
+        let best_on = |&memory: &MemoryType| {
+            let candidates = (0..).map_while(|position| Self::candidate(teams, team, call, memory, position));
+            let mut best: Contenders = candidates.take_while(|choice| self.open[choice.slot].meets).collect();
+            best.dedup_by_key(|choice| choice.slot);
+            (!best.is_empty()).then_some(best)
+        };
+        let may_meet = !call.kind.is_signal() && self.open.iter().any(|tl| tl.meets);
+        may_meet.then(|| MemoryType::VARIANTS[1..].iter().find_map(best_on)).flatten().unwrap_or_default()
+    }
+
+    /// Offers a call to the team's TLs that need no meeting, best first, until one takes it.
     #[inline]
     pub fn init(
         &mut self,
@@ -47,34 +87,60 @@ impl Transports {
         task: TaskId,
         call: &Collective<'_>,
     ) -> Result<Choice> {
-        let state = &teams[team];
-        let mut known_to = state.known_to;
-        let mut outcome = None;
-        for candidate in state.selection.transports.candidates(call.kind, call.memory(), call.bytes) {
-            let agreed = &state.group.transports[candidate.component as usize];
-            let (slot, algorithm) = (agreed.slot, candidate.algorithm);
-            let transport = &mut self.open[slot].transport;
-            let mut attempt = || {
-                if known_to & 1 << slot == 0 {
-                    let settings = teams.config.settings_for(agreed.entry, &state.shape);
-                    transport.create_team(&state.info(team), agreed.capabilities, &settings)?;
-                    known_to |= 1 << slot;
-                }
-                transport.init(task, team, algorithm, call)
-            };
-            match attempt() {
-                Err(error) if declines(&error) => {
-                    tracing::debug!("{} declines {call}: {error}", agreed.entry)
-                }
-                result => {
-                    outcome = Some(result.map(|()| Choice { slot, algorithm }));
-                    break;
-                }
+        let mut passed_over = None;
+        for position in 0.. {
+            let Some(choice) = Self::candidate(teams, team, call, call.memory(), position) else { break };
+            if self.open[choice.slot].meets {
+                passed_over = Some(self.open[choice.slot].entry);
+            } else if self.offer(teams, team, task, choice, call)? {
+                return Ok(choice);
             }
         }
-        teams[team].known_to = known_to;
-        outcome
-            .unwrap_or_else(|| bail!(NotSupported, "no transport offers {call} on {} memory", call.memory()))
+        match passed_over {
+            Some(entry) => {
+                bail!(InvalidParam, "{entry} needs a host transport beside it; add shm and tcp to UCC_TLS")
+            }
+            None => bail!(NotSupported, "no transport offers {call} on {} memory", call.memory()),
+        }
+    }
+
+    /// Offers a call to one TL, and says whether it took it.
+    #[inline]
+    pub fn offer(
+        &mut self,
+        teams: &mut Teams,
+        team: TeamId,
+        task: TaskId,
+        Choice { slot, algorithm }: Choice,
+        call: &Collective<'_>,
+    ) -> Result<bool> {
+        let OpenTransport { entry, transport, .. } = &mut self.open[slot];
+        let mut attempt = || {
+            let state = &teams[team];
+            if state.known_to & 1 << slot == 0 {
+                let agreed = state.group.transports.iter().find(|agreed| agreed.slot == slot);
+                let settings = teams.config.settings_for(entry, &state.shape);
+                transport.create_team(
+                    &state.info(team),
+                    agreed.expect("it is a candidate").capabilities,
+                    &settings,
+                )?;
+                teams[team].known_to |= 1 << slot;
+            }
+            transport.init(task, team, algorithm, call)
+        };
+        match attempt() {
+            Err(error) if declines(&error) => {
+                tracing::debug!("{entry} declines {call}: {error}");
+                Ok(false)
+            }
+            outcome => outcome.map(|()| true),
+        }
+    }
+
+    /// Whether a task on this route may be kept for an identical call on host memory.
+    pub fn can_reuse(&self, route: &Route) -> bool {
+        matches!(*route, Route::Transport(slot) if self.open[slot].transport.is_reusable())
     }
 
     #[inline(always)]

@@ -30,6 +30,7 @@ settings! {
     CONFIG_FILE: Text, "auto", "The settings file. Empty reads none.";
     CROWDED: Choice(&["auto", "y", "n"]), "auto", "Whether ranks outnumber their cores, and so yield while they wait. `auto` goes by affinity and cgroup quota.", shared;
     REPRODUCIBLE: Flag, "n", "Whether reductions run only algorithms that combine all inputs at once and in rank order, so that their bits depend on nothing but the inputs.", shared;
+    MIXED_MEMORY: Flag, "y", "Whether one call may have host memory on some ranks and GPU memory on others. Where every rank has a GPU, `n` spares each call on host memory a small exchange.", shared;
     ON_ERROR: Choice(&["auto", "abort", "return"]), "auto", "What a failure after post does. `auto` aborts under MPI and returns a status elsewhere.";
     STALL_TIMEOUT: Number { min: 0, max: 1_000_000 }, "30", "How many seconds a collective waits before one rank prints a stall report. 0 prints none.";
     HOST_TIMEOUT: Number { min: 2, max: 100_000 }, "30", "Within how many seconds a host that has dropped off the network is given up.";

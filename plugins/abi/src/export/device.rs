@@ -4,7 +4,9 @@ use std::ptr;
 use std::sync::Arc;
 
 use strum::EnumCount;
-use tutti_component::{Devices, Executor, Kind, Memory, MemoryType, Reduction, Result, Store, Ticket, bail};
+use tutti_component::{
+    Devices, Executor, Gate, Kind, Memory, MemoryType, Reduction, Result, Store, Stream, Ticket, bail,
+};
 
 use super::{boxed, close};
 use crate::call::{memory_type, operation};
@@ -24,6 +26,8 @@ pub static MEMORY: table::Component = table::Component {
     release: Some(release),
     copy: Some(copy),
     identify: Some(identify),
+    device_count: Some(device_count),
+    use_device: Some(use_device),
     ..table::Component::EMPTY
 };
 
@@ -35,6 +39,9 @@ pub static EXECUTOR: table::Component = table::Component {
     start_copy: Some(start_copy),
     start_reduce: Some(start_reduce),
     test: Some(test),
+    add_gate: Some(add_gate),
+    test_gate: Some(test_gate),
+    remove_gate: Some(remove_gate),
     ..table::Component::EMPTY
 };
 
@@ -105,6 +112,16 @@ unsafe extern "C" fn identify(this: Opaque, address: *const u8) -> u32 {
     found.ok().flatten().unwrap_or(MemoryType::Host) as u32
 }
 
+unsafe extern "C" fn device_count(this: Opaque) -> u32 {
+    // SAFETY: the caller keeps the header's rules.
+    catch(|| unsafe { open::<Mc>(this) }.device_count()).unwrap_or(0)
+}
+
+unsafe extern "C" fn use_device(this: Opaque, index: u32) -> i32 {
+    // SAFETY: the caller keeps the header's rules.
+    guard(|| unsafe { open::<Mc>(this) }.use_device(index).map(|()| OK))
+}
+
 unsafe extern "C" fn executor_serves(this: Opaque) -> u32 {
     // SAFETY: the caller keeps the header's rules.
     catch(|| unsafe { open::<Ec>(this) }.memory_types().0).unwrap_or(0)
@@ -144,6 +161,24 @@ unsafe extern "C" fn start_reduce(this: Opaque, reduction: *const table::Reducti
 unsafe extern "C" fn test(this: Opaque, ticket: u64) -> i32 {
     // SAFETY: the caller keeps the header's rules.
     guard(|| Ok(if unsafe { open::<Ec>(this) }.is_done(Ticket(ticket))? { OK } else { RUNNING }))
+}
+
+unsafe extern "C" fn add_gate(this: Opaque, stream: Opaque, is_shut: u32, gate: *mut u64) -> i32 {
+    guard(|| {
+        // SAFETY: the caller keeps the header's rules.
+        unsafe { *gate = open::<Ec>(this).add_gate(Stream(stream.expose_provenance()), is_shut != 0)?.0 };
+        Ok(OK)
+    })
+}
+
+unsafe extern "C" fn test_gate(this: Opaque, gate: u64) -> i32 {
+    // SAFETY: the caller keeps the header's rules.
+    guard(|| Ok(if unsafe { open::<Ec>(this) }.is_reached(Gate(gate))? { OK } else { RUNNING }))
+}
+
+unsafe extern "C" fn remove_gate(this: Opaque, gate: u64) {
+    // SAFETY: the caller keeps the header's rules.
+    _ = catch(|| unsafe { open::<Ec>(this) }.remove_gate(Gate(gate)));
 }
 
 #[inline]

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use tutti_component::{
-    Activity, CollType, Collective, Completion, Error, Kind, Peer, Posted, Result, Status, Transport,
+    Activity, CollType, Collective, Completion, Error, Kind, Peer, Posted, Result, Status, Stream, Transport,
 };
 
 use super::{Instance, algorithm_id, close};
@@ -27,6 +27,10 @@ pub const TABLE: table::Component = table::Component {
     connect: Some(connect),
     poll_connect: Some(poll_connect),
     finish_connect: Some(finish_connect),
+    board_len: Some(board_len),
+    enqueue: Some(enqueue),
+    greet: Some(greet),
+    meet: Some(meet),
     ..table::Component::EMPTY
 };
 
@@ -78,6 +82,32 @@ unsafe extern "C" fn post<const LINGERS: bool>(this: Opaque, task: u32, name: *c
             Ok(if posted == Posted::Running { RUNNING } else { OK })
         })
     }
+}
+
+unsafe extern "C" fn board_len(this: Opaque, collective: u32, size: u32) -> usize {
+    let mut len = 0;
+    if let Some(kind) = u8::try_from(collective).ok().and_then(CollType::from_repr) {
+        // SAFETY: the core keeps the header's rules.
+        unsafe { This::tell(this, |tl| len = tl.transport.board_len(kind, size)) }
+    }
+    len
+}
+
+unsafe extern "C" fn enqueue(this: Opaque, task: u32, stream: Opaque) -> i32 {
+    // SAFETY: the core keeps the header's rules.
+    unsafe {
+        This::with(this, |tl| Ok(tl.transport.enqueue(task, Stream(stream.expose_provenance()))? as i32))
+    }
+}
+
+unsafe extern "C" fn greet(this: Opaque, task: u32, name: *const table::Name, board: table::Span) -> i32 {
+    // SAFETY: the core keeps the header's rules.
+    unsafe { This::with(this, |tl| tl.transport.greet(task, (*name).read(), board.read()).map(|()| OK)) }
+}
+
+unsafe extern "C" fn meet(this: Opaque, task: u32, board: table::Span) {
+    // SAFETY: the core keeps the header's rules.
+    unsafe { This::tell(this, |tl| tl.transport.meet(task, board.read())) }
 }
 
 unsafe extern "C" fn progress(this: Opaque, end: table::EndFn, core: Opaque) -> i32 {

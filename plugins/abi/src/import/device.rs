@@ -4,7 +4,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use tutti_component::{
-    Devices, Executor, Memory, MemoryType, MemoryTypes, Reduction, Result, Span, Store, Ticket, bail,
+    Devices, Executor, Gate, Memory, MemoryType, MemoryTypes, Reduction, Result, Span, Store, Stream, Ticket,
+    bail,
 };
 
 use super::{Instance, call, read_table};
@@ -98,6 +99,16 @@ impl Memory for Device {
         // SAFETY: the spans are on loan.
         done(unsafe { call!(self.instance, copy(table::Span::new(dst), table::Span::new(src))) })
     }
+
+    fn device_count(&self) -> u32 {
+        // SAFETY: no pointer is passed.
+        unsafe { call!(self.instance, device_count()) }
+    }
+
+    fn use_device(&self, index: u32) -> Result<()> {
+        // SAFETY: no pointer is passed.
+        done(unsafe { call!(self.instance, use_device(index)) })
+    }
 }
 
 impl Executor for Device {
@@ -131,5 +142,25 @@ impl Executor for Device {
     fn is_done(&self, ticket: Ticket) -> Result<bool> {
         // SAFETY: no pointer is passed.
         flag(unsafe { call!(self.instance, test(ticket.0)) }).map(|is_running| !is_running)
+    }
+
+    fn add_gate(&self, stream: Stream, is_shut: bool) -> Result<Gate> {
+        if self.instance.table.add_gate.is_none() {
+            bail!(NotSupported, "this execution component has no streams");
+        }
+        let (stream, mut gate) = (ptr::with_exposed_provenance_mut(stream.0), 0);
+        // SAFETY: the stream is the client's, and the pointer outlives the call.
+        done(unsafe { call!(self.instance, add_gate(stream, is_shut.into(), &mut gate)) })
+            .map(|()| Gate(gate))
+    }
+
+    fn is_reached(&self, gate: Gate) -> Result<bool> {
+        // SAFETY: no pointer is passed.
+        flag(unsafe { call!(self.instance, test_gate(gate.0)) }).map(|is_running| !is_running)
+    }
+
+    fn remove_gate(&self, gate: Gate) {
+        // SAFETY: no pointer is passed.
+        unsafe { call!(self.instance, remove_gate(gate.0)) }
     }
 }

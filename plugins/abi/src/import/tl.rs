@@ -1,11 +1,11 @@
 //! A TL behind a table.
 
 use std::cell::OnceCell;
-use std::mem;
+use std::{mem, ptr};
 
 use tutti_component::{
-    Activity, AlgorithmId, CallName, Capabilities, Collective, Completion, Error, Peer, PeerId, Posted,
-    Result, Settings, TaskId, TeamId, TeamInfo, Transport, bail,
+    Activity, AlgorithmId, CallName, Capabilities, CollType, Collective, Completion, Enqueued, Error, Peer,
+    PeerId, Posted, Rank, Result, Settings, Span, Stream, TaskId, TeamId, TeamInfo, Transport, bail,
 };
 
 use super::{Instance, Plugin, call};
@@ -186,6 +186,34 @@ impl Transport for Layer {
 
     fn post_and_linger(&mut self, task: TaskId, name: CallName) -> Result<Posted> {
         self.start(task, name, self.instance.table.post_and_linger.is_some())
+    }
+
+    fn board_len(&self, kind: CollType, size: Rank) -> usize {
+        // SAFETY: no pointer is passed.
+        unsafe { call!(self.instance, board_len(kind as u32, size)) }
+    }
+
+    fn enqueue(&mut self, task: TaskId, stream: Stream) -> Result<Enqueued> {
+        // SAFETY: the stream is the client's.
+        let status =
+            unsafe { call!(self.instance, enqueue(task, ptr::with_exposed_provenance_mut(stream.0))) };
+        u32::try_from(status).ok().and_then(Enqueued::from_repr).ok_or_else(|| host::failure(status))
+    }
+
+    fn greet(&mut self, task: TaskId, name: CallName, board: Span) -> Result<()> {
+        self.check()?;
+        if self.instance.table.greet.is_none() || self.instance.table.meet.is_none() {
+            bail!(InvalidParam, "the table of {} has `board_len`, but lacks `greet` or `meet`", self.plugin);
+        }
+        // SAFETY: the pointers outlive the call.
+        done(unsafe { call!(self.instance, greet(task, &table::Name::new(name), table::Span::new(board))) })?;
+        self.tasks[task as usize] = Run::Running;
+        Ok(())
+    }
+
+    fn meet(&mut self, task: TaskId, board: Span) {
+        // SAFETY: the board outlives the call.
+        unsafe { call!(self.instance, meet(task, table::Span::new(board))) }
     }
 
     fn progress(&mut self, ended: &mut Vec<Completion>) -> Activity {

@@ -1,0 +1,74 @@
+//! A device's executor, with the host's doing the reductions that it declines.
+
+use std::sync::Arc;
+
+use tutti_component::{
+    Executor, Gate, HostBuffer, MemoryTypes, Reduction, Result, Span, Store, Stream, Ticket,
+};
+
+use super::transports::declines;
+
+/// A rank cannot refuse a type that its peers with host memory accept, so none is refused.
+pub(super) struct Assisted {
+    pub device: Arc<dyn Executor>,
+    pub host: Arc<dyn Executor>,
+}
+
+impl Assisted {
+    fn copy_and_wait(&self, dst: Span, src: Span) -> Result<()> {
+        let ticket = self.device.copy(dst, src, Store::Cached)?;
+        while ticket != Ticket::DONE && !self.device.is_done(ticket)? {
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
+    fn reduce_on_host(&self, reduction: &Reduction<'_>) -> Result<Ticket> {
+        let fetch = |&source: &Span| {
+            let copy = HostBuffer::new(source.len())?;
+            self.copy_and_wait(copy.span(), source).map(|()| copy)
+        };
+        let copies = reduction.sources.iter().map(fetch).collect::<Result<Vec<_>>>()?;
+        let sources: Vec<_> = copies.iter().map(HostBuffer::span).collect();
+        self.host.reduce(&Reduction {
+            dst: sources[0],
+            sources: &sources,
+            store: Store::Cached,
+            ..*reduction
+        })?;
+        self.copy_and_wait(reduction.dst, sources[0]).map(|()| Ticket::DONE)
+    }
+}
+
+impl Executor for Assisted {
+    fn memory_types(&self) -> MemoryTypes {
+        self.device.memory_types()
+    }
+
+    fn copy(&self, dst: Span, src: Span, store: Store) -> Result<Ticket> {
+        self.device.copy(dst, src, store)
+    }
+
+    fn reduce(&self, reduction: &Reduction<'_>) -> Result<Ticket> {
+        match self.device.reduce(reduction) {
+            Err(error) if declines(&error) => self.reduce_on_host(reduction),
+            outcome => outcome,
+        }
+    }
+
+    fn is_done(&self, ticket: Ticket) -> Result<bool> {
+        self.device.is_done(ticket)
+    }
+
+    fn add_gate(&self, stream: Stream, is_shut: bool) -> Result<Gate> {
+        self.device.add_gate(stream, is_shut)
+    }
+
+    fn is_reached(&self, gate: Gate) -> Result<bool> {
+        self.device.is_reached(gate)
+    }
+
+    fn remove_gate(&self, gate: Gate) {
+        self.device.remove_gate(gate);
+    }
+}
