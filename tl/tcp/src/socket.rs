@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::slice;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -10,12 +10,13 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 use smallvec::SmallVec;
 use tutti_component::{Error, Result, Span, error};
+use tutti_net::Uninherited;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// The most spans in one system call. Whatever is left over goes in the next.
 const MAX_SPANS: usize = 256;
 
-pub struct Socket(OwnedFd);
+pub struct Socket(Uninherited);
 
 /// A failure of the system, with the limit to raise if there is one.
 #[cold]
@@ -62,7 +63,7 @@ impl Socket {
         let socket = net::socket_with(family, SocketType::STREAM, FLAGS, None)?;
         // A connection inherits this from its listener.
         sockopt::set_tcp_nodelay(&socket, true)?;
-        Ok(Self(socket))
+        Ok(Self(Uninherited::new(socket)))
     }
 
     pub fn listen(address: SocketAddr) -> Result<Self> {
@@ -82,7 +83,7 @@ impl Socket {
     }
 
     pub fn accept(&self) -> rustix::io::Result<Self> {
-        net::accept_with(self, FLAGS).map(Self)
+        net::accept_with(self, FLAGS).map(Uninherited::new).map(Self)
     }
 
     pub fn local_address(&self) -> Option<SocketAddr> {

@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{self, MapFlags, ProtFlags};
+use tutti_net::Uninherited;
 
 use super::journal::{WORDS, Words};
 
@@ -67,24 +68,14 @@ impl Drop for JournalFile {
     }
 }
 
-/// One bit for each descriptor, up to the kernel's usual ceiling, that a forked child must close.
-static TO_CLOSE: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
-static WORDS_IN_USE: AtomicUsize = AtomicUsize::new(0);
 /// How many forks lie between this process and the one that loaded the library.
 static GENERATION: AtomicUsize = AtomicUsize::new(0);
 
-/// A socket that a forked child does not keep. If it did, peers would not see this process die.
-pub struct Socket(OwnedFd);
+pub struct Socket(Uninherited);
 
 impl Socket {
     pub fn new(socket: impl Into<OwnedFd>) -> Self {
-        let socket = socket.into();
-        let number = socket.as_raw_fd() as usize;
-        if let Some(word) = TO_CLOSE.get(number / 64) {
-            word.fetch_or(1 << (number % 64), Relaxed);
-            WORDS_IN_USE.fetch_max(number / 64 + 1, Relaxed);
-        }
-        Self(socket)
+        Self(Uninherited::new(socket.into()))
     }
 
     /// The user of the process at the other end of a Unix socket.
@@ -92,7 +83,7 @@ impl Socket {
         // Not through rustix, whose type cannot hold the pid 0 of a peer in another namespace.
         let mut credentials = libc::ucred { pid: 0, uid: 0, gid: 0 };
         let mut len = size_of::<libc::ucred>() as libc::socklen_t;
-        let (socket, value) = (self.0.as_raw_fd(), (&raw mut credentials).cast());
+        let (socket, value) = (self.as_fd().as_raw_fd(), (&raw mut credentials).cast());
         // SAFETY: the kernel writes at most `len` bytes, and any bytes are a valid `ucred`.
         let status =
             unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut len) };
@@ -106,24 +97,8 @@ impl AsFd for Socket {
     }
 }
 
-impl Drop for Socket {
-    fn drop(&mut self) {
-        let number = self.0.as_raw_fd() as usize;
-        if let Some(word) = TO_CLOSE.get(number / 64) {
-            word.fetch_and(!(1 << (number % 64)), Relaxed);
-        }
-    }
-}
-
 extern "C" fn after_fork_in_child() {
     GENERATION.fetch_add(1, Relaxed);
-    for (index, word) in TO_CLOSE[..WORDS_IN_USE.load(Relaxed)].iter().enumerate() {
-        let bits = word.swap(0, Relaxed);
-        for bit in (0..64).filter(|bit| bits >> bit & 1 != 0) {
-            // SAFETY: its `Socket` belongs to a watch thread, which does not exist in the child.
-            unsafe { libc::close((index * 64 + bit) as i32) };
-        }
-    }
 }
 
 /// Differs in a forked child, which has the parent's handles but must not act as its rank.
@@ -138,7 +113,7 @@ pub fn generation() -> usize {
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = super::at_exit;
 
-/// Has forked children close the sockets.
+/// Makes `generation` count.
 pub fn install_fork_hook() {
     static ONCE: Once = Once::new();
     // SAFETY: the handler is a function of this library, which is never unloaded.

@@ -7,6 +7,7 @@
 #include <stddef.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -43,12 +44,25 @@ static volatile sig_atomic_t signals;
 
 static void count_signal(int number) { signals += number == SIGUSR1 && gettid() == getpid() ? 1 : -1000000; }
 
+static int count_network_sockets(void) {
+    int count = 0;
+    for (int descriptor = 3; descriptor < 1024; descriptor++) {
+        struct sockaddr_storage address;
+        if (getsockname(descriptor, (struct sockaddr *)&address, &(socklen_t){sizeof address}) == 0)
+            count += address.ss_family == AF_INET || address.ss_family == AF_INET6;
+    }
+    return count;
+}
+
+static int sockets_before;
+
 /* A child tries the parent's team, tears everything down and exits, while the parent has a call running. */
 static void fork_a_meddler(void) {
     int status;
     pid_t child = fork();
     if (child == 0) {
         alarm(60);
+        CHECK_EQ(count_network_sockets(), sockets_before);
         CHECK_EQ(attempt(world, BARRIER, 0, 0), UCC_ERR_INVALID_PARAM);
         stop();
         exit(0);
@@ -63,7 +77,9 @@ SCENARIO(forks_and_signals_disturb_nothing) {
     CHECK(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = count_signal}, NULL) == 0);
     CHECK(!timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGUSR1}, &timer));
     CHECK(!timer_settime(timer, 0, &(struct itimerspec){period, period}, NULL));
+    sockets_before = count_network_sockets();
     start(UCC_THREAD_SINGLE);
+    CHECK(count_network_sockets() > sockets_before || !strstr(getenv("UCC_TLS"), "tcp"));
     for (int turn = 0; turn < 4; turn++) {
         struct trial trial = {.round = turn};
         prepare(&trial, world, ALLREDUCE, turn & 1 ? LARGE : 3, 0);
