@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
-use rustix::net::SocketAddrAny;
+use rustix::net::{AddressFamily, SocketAddrAny};
 
 use super::Contact;
 use super::connection::{Connection, FLAGS};
@@ -155,7 +155,7 @@ impl Mesh {
             if self.is_calling(endpoint) {
                 continue;
             }
-            let mut is_own_fault = false;
+            let (mut is_own_fault, mut is_gone) = (false, false);
             let addresses: Vec<SocketAddrAny> = self.contacts[&endpoint].addresses.clone();
             for address in addresses {
                 match Connection::dial(&address, self.host_timeout) {
@@ -163,11 +163,15 @@ impl Mesh {
                     Err(Errno::AGAIN | Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => {
                         is_own_fault = true
                     }
+                    // No firewall stands before a Unix socket, so even during set-up this is a death.
+                    Err(Errno::CONNREFUSED) => is_gone |= address.address_family() == AddressFamily::UNIX,
                     Err(_) => {}
                 }
             }
             if is_own_fault {
                 self.mend_soon();
+            } else if is_gone {
+                self.take_for_dead(endpoint);
             } else if !self.is_calling(endpoint) {
                 self.give_up(endpoint);
             }
@@ -177,7 +181,7 @@ impl Mesh {
     /// No address led to `endpoint`.
     fn give_up(&mut self, endpoint: Endpoint) {
         if !self.is_meeting {
-            self.happenings.push(Happening::Lost(Departure { endpoint, fate: Fate::Died, history: None }));
+            self.take_for_dead(endpoint);
         } else if self.unwatched.insert(endpoint) {
             let Contact { description, addresses, .. } = &self.contacts[&endpoint];
             tracing::warn!(
@@ -186,6 +190,10 @@ impl Mesh {
             );
         }
         self.links.retain(|_, link| link.role != Role::Dialling(endpoint));
+    }
+
+    fn take_for_dead(&mut self, endpoint: Endpoint) {
+        self.happenings.push(Happening::Lost(Departure { endpoint, fate: Fate::Died, history: None }));
     }
 
     fn add(&mut self, connection: Connection, role: Role) -> LinkId {

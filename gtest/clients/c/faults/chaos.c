@@ -4,6 +4,8 @@
 #include <time.h>
 
 enum { CALLS = 40, WINDOW_MICROSECONDS = 40000 };
+/* The note of when a rank is killed. */
+enum { HOUR = 7 };
 
 /* All ranks draw the same numbers. */
 static uint64_t fate;
@@ -28,8 +30,19 @@ static ucc_status_t random_call(ucc_team_h team, uint64_t *script, bool is_mista
 static void be_killed_in(long microseconds) {
     timer_t timer;
     CHECK(!timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL}, &timer));
+    seats[rank].notes[HOUR] = now() + microseconds / 1e6;
     seats[rank].is_condemned = true;
     CHECK(!timer_settime(timer, 0, &(struct itimerspec){.it_value = {0, 1 + 1000 * microseconds}}, NULL));
+}
+
+/* The time since the last death that has happened. */
+static double since_death(void) {
+    double present = now(), latest = 0;
+    for (int other = 0; other < ranks; other++) {
+        double hour = seats[other].notes[HOUR];
+        if (hour <= present && hour > latest) latest = hour;
+    }
+    return present - latest;
 }
 
 /* A second death often falls within the shrink that follows the first. */
@@ -41,6 +54,8 @@ static void kill_ranks(void) {
     while (size_of(team) > ranks - victims) {
         uint64_t script = fate + shrinks;
         while (random_call(team, &script, false) == UCC_OK) {}
+        dprintf(1, "detected after %.3f\n", since_death());
+        CHECK(since_death() < PROMPT_SECONDS);
         OK(tutti_team_shrink(team, &team));
         CHECK(shrinks < victims);
         seats[rank].notes[shrinks++] = size_of(team);

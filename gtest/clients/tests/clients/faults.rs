@@ -12,7 +12,8 @@ const ALL: &[&str] = &["shm", "tcp", "ucp"];
 
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     let files = "harness.c model.c describe.c faults/trial.c faults/deaths.c faults/waits.c faults/mismatches.c \
-                 faults/surroundings.c faults/strangers.c faults/chaos.c faults/soak.c";
+                 faults/surroundings.c faults/strangers.c faults/chaos.c faults/soak.c faults/setup.c \
+                 faults/reproducible.c";
     let files: Vec<_> = files.split(' ').collect();
     compile("faults", &files, &repository("core/capi/include"), &scratch().join("libucc.so.1"))
 });
@@ -54,14 +55,16 @@ fn can_confine() -> bool {
     system_can("mount a /dev/shm in a user namespace", command("unshare").args(mount))
 }
 
-/// Runs a scenario with each rank on a host of its own.
-fn on_hosts(name: &str, ranks: u32) -> Option<String> {
+/// Runs a scenario on `count` hosts with `each` ranks.
+fn on_hosts(name: &str, count: u32, each: u32) -> Option<String> {
     let board = tempfile::NamedTempFile::new_in(scratch()).unwrap();
     let mut hosts = command(repository("tools/netns/hosts"));
-    hosts.env_remove("UCC_TL_TCP_IFACE").args(["--hosts", &ranks.to_string()]).arg(&*PROGRAM);
+    hosts.env_remove("UCC_TL_TCP_IFACE").args(["--hosts", &count.to_string()]);
+    hosts.args(["--ranks", &each.to_string()]).arg(&*PROGRAM);
+    let transports = if each > 1 { "shm,tcp" } else { "tcp" };
     let mut probe = command(repository("tools/netns/hosts"));
     system_can("build namespace hosts, which takes iproute2 and user namespaces", probe.arg("true"))
-        .then(|| run(playing(hosts, name, ranks, "tcp").arg(board.path())))
+        .then(|| run(playing(hosts, name, count * each, transports).arg(board.path())))
 }
 
 /// These tests mostly wait, so all transports run at once.
@@ -100,6 +103,8 @@ scenarios! {
     forks_and_signals_disturb_nothing on 3 over OWN;
     too_few_descriptors_fail_all_ranks_alike on 3 over OWN;
     too_little_memory_fails_all_ranks_alike on 3 over OWN;
+    // reproducible.c
+    reproducible_sums_have_the_same_bits on 5 over ALL;
     // strangers.c
     strangers_disturb_nothing on 3 over OWN;
 }
@@ -132,6 +137,20 @@ fn a_small_dev_shm_is_enough() {
 }
 
 #[test]
+fn a_death_during_set_up_hangs_nobody_and_leaves_nothing() {
+    if can_confine() {
+        for ranks in [2, 3] {
+            on_each(OWN, |transport| _ = run(&mut confined("a_death_during_set_up", ranks, transport, "1g")));
+        }
+    }
+}
+
+#[test]
+fn reproducible_sums_have_the_same_bits_across_hosts() {
+    on_hosts("reproducible_sums_have_the_same_bits", 2, 2);
+}
+
+#[test]
 fn another_user_is_turned_away() {
     if run(Command::new("id").arg("-u")).trim() != "0" {
         return skip("only root can become another user");
@@ -141,17 +160,17 @@ fn another_user_is_turned_away() {
 
 #[test]
 fn a_lost_host_is_named() {
-    print!("{}", on_hosts("a_lost_host_is_named", 3).unwrap_or_default());
+    print!("{}", on_hosts("a_lost_host_is_named", 3, 1).unwrap_or_default());
 }
 
 #[test]
 fn a_death_on_another_host_is_named() {
-    print!("{}", on_hosts("a_death_on_another_host_is_named", 3).unwrap_or_default());
+    print!("{}", on_hosts("a_death_on_another_host_is_named", 3, 1).unwrap_or_default());
 }
 
 #[test]
 fn strangers_from_the_network_disturb_nothing() {
-    on_hosts("strangers_disturb_nothing", 2);
+    on_hosts("strangers_disturb_nothing", 2, 1);
 }
 
 #[test]
@@ -200,8 +219,19 @@ fn chaos() {
         choices[seed as usize % choices.len()]
     };
     on_each(ALL, |transport| {
+        let mut slowest = (0.0, 0);
         for seed in seeds.clone().filter(|&seed| transport_of(seed) == transport) {
-            run(confined("chaos", 3 + seed / 9 % 4, transport, "1g").env("SEED", seed.to_string()));
+            let log = run(confined("chaos", 3 + seed / 9 % 4, transport, "1g").env("SEED", seed.to_string()));
+            for delay in log.lines().filter_map(|line| line.strip_prefix("detected after ")) {
+                let delay = (delay.parse().unwrap(), seed);
+                slowest = if delay > slowest { delay } else { slowest };
+            }
+        }
+        if slowest.0 > 0.0 {
+            println!(
+                "{transport}: the slowest survivor knew of a death after {} s (seed {})",
+                slowest.0, slowest.1
+            );
         }
     });
 }
