@@ -1,5 +1,6 @@
 //! The `tutti` command.
 
+mod completions;
 mod explain;
 mod info;
 mod perf;
@@ -27,6 +28,7 @@ enum Command {
     Info(info::Flags),
     Explain(explain::Flags),
     Status(status::Flags),
+    Completions(completions::Flags),
     #[command(hide = true)]
     Probe,
 }
@@ -41,6 +43,7 @@ fn main() -> ExitCode {
             Command::Info(flags) => info::main(&flags),
             Command::Explain(flags) => explain::main(&flags),
             Command::Status(flags) => status::main(&flags),
+            Command::Completions(flags) => completions::main(&flags),
             Command::Probe => probe::main(),
         },
     };

@@ -21,6 +21,9 @@ use crate::raw::Oob;
 use crate::settings::Config;
 use crate::settings::core::{RENDEZVOUS, RENDEZVOUS_TIMEOUT};
 
+/// The variable in which `tutti run --mpi` names the abstract socket where it hears that Tutti ran.
+pub const WITNESS_VARIABLE: &str = "TUTTI_WITNESS";
+
 /// The most ranks in a job.
 pub const MAX_RANKS: Rank = 1 << 20;
 

@@ -300,7 +300,11 @@ impl Agent {
     }
 
     fn leave(mut self, fate: Fate) {
-        let history = Some(self.history().condensed(None));
+        let history = self.history();
+        if !history.records.is_empty() {
+            _ = super::witness::testify();
+        }
+        let history = Some(history.condensed(None));
         self.mesh.flood(&Frame::Departure(Departure { endpoint: self.endpoint, fate, history }), None);
         let deadline = Instant::now() + GOODBYE_TIME;
         while self.mesh.has_output() && Instant::now() < deadline {

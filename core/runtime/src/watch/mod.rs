@@ -14,6 +14,7 @@ mod protocol;
 mod recent;
 mod report;
 mod status;
+mod witness;
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;

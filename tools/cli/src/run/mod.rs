@@ -4,20 +4,24 @@
 //! ranks, and so is still there to end them and their children if the first is killed outright.
 
 mod cores;
+mod mpi;
 #[allow(unsafe_code)]
 mod os;
 mod supervisor;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::io;
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::{ExitCode, ExitStatus};
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::{Args, value_parser};
+use clap::{Args, ValueHint, value_parser};
 use rustix::process::{WaitOptions, kill_process, waitpid};
 
 use self::os::{Event, Signals};
+use crate::complain;
 
 /// The most ranks that one host is asked to start.
 pub const MAX_LOCAL_RANKS: i64 = 4096;
@@ -28,7 +32,8 @@ const GRACE: &str = "3";
 pub struct Flags {
     /// The number of ranks.
     #[arg(short = 'n', long, value_parser = value_parser!(u32).range(1..=MAX_LOCAL_RANKS))]
-    ranks: u32,
+    #[arg(required_unless_present = "mpi")]
+    ranks: Option<u32>,
     /// Leave ranks free to run on any core.
     #[arg(long)]
     no_bind: bool,
@@ -38,8 +43,15 @@ pub struct Flags {
     /// How long ranks may go on after one has failed, or after a signal.
     #[arg(long, value_name = "SECONDS", default_value = GRACE, value_parser = seconds)]
     grace: Duration,
+    /// PROGRAM is Open MPI's launcher: make its job use Tutti, and say so if it did not.
+    #[arg(long, conflicts_with_all = ["ranks", "no_bind", "keep_going", "grace"])]
+    mpi: bool,
+    /// Tutti's libucc.so.1, if it is not installed beside this command.
+    #[arg(long, value_name = "FILE", conflicts_with = "ranks")]
+    libucc: Option<PathBuf>,
     /// The program and its arguments.
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    #[arg(value_hint = ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
 }
 
@@ -52,13 +64,14 @@ fn seconds(text: &str) -> Result<Duration, String> {
 pub fn again(ranks: u32, no_bind: bool) -> Result<ExitCode> {
     let command = [std::env::current_exe()?.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
     let grace = seconds(GRACE).map_err(anyhow::Error::msg)?;
-    main(&Flags { ranks, no_bind, keep_going: false, grace, command })
+    main(&Flags { ranks: Some(ranks), no_bind, keep_going: false, grace, mpi: false, libucc: None, command })
 }
 
 pub fn main(flags: &Flags) -> Result<ExitCode> {
+    let Some(ranks) = flags.ranks else { return mpi::main(&flags.command, flags.libucc.as_deref()) };
     let signals = Signals::intercept()?;
     let Some(supervisor) = os::fork()? else {
-        return supervisor::supervise(flags, &signals);
+        return supervisor::supervise(ranks, flags, &signals);
     };
     loop {
         if let Some((_, status)) = waitpid(Some(supervisor), WaitOptions::NOHANG)? {
@@ -68,6 +81,12 @@ pub fn main(flags: &Flags) -> Result<ExitCode> {
             kill_process(supervisor, signal)?;
         }
     }
+}
+
+/// Says why, and gives the status that a shell would.
+fn cannot_start(program: &OsStr, cause: &io::Error) -> u8 {
+    complain(format_args!("cannot start {}: {cause}", program.display()));
+    if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
 }
 
 /// A status as a shell reports it.

@@ -11,7 +11,7 @@ use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_
 use tutti::launch::{JOB_VARIABLE, RANK_VARIABLE, SIZE_VARIABLE};
 
 use super::os::{Event, Signals};
-use super::{Flags, cores, exit_code};
+use super::{Flags, cannot_start, cores, exit_code};
 use crate::complain;
 
 /// From SIGTERM to SIGKILL.
@@ -20,15 +20,12 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 /// The ranks that are running, by process id.
 type Ranks = HashMap<Pid, u32>;
 
-pub fn supervise(flags: &Flags, signals: &Signals) -> Result<ExitCode> {
+pub fn supervise(size: u32, flags: &Flags, signals: &Signals) -> Result<ExitCode> {
     // What a rank leaves behind becomes a child of this process, where `sweep` finds it.
     set_child_subreaper(Some(getpid()))?;
-    let code = match start(flags, signals) {
+    let code = match start(size, flags, signals) {
         Ok(ranks) => watch(ranks, flags, signals),
-        Err(cause) => {
-            complain(format_args!("cannot start {}: {cause}", flags.command[0].display()));
-            if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
-        }
+        Err(cause) => cannot_start(&flags.command[0], &cause),
     };
     if code != 0 {
         sweep()?;
@@ -36,17 +33,17 @@ pub fn supervise(flags: &Flags, signals: &Signals) -> Result<ExitCode> {
     Ok(code.into())
 }
 
-fn start(flags: &Flags, signals: &Signals) -> io::Result<Ranks> {
-    let cpus = if flags.no_bind { Vec::new() } else { cores::share_out(flags.ranks as usize)? };
+fn start(size: u32, flags: &Flags, signals: &Signals) -> io::Result<Ranks> {
+    let cpus = if flags.no_bind { Vec::new() } else { cores::share_out(size as usize)? };
     let job = format!("{}-{:016x}", std::process::id(), fastrand::u64(..));
     let start_rank = |rank: u32| {
         let mut command = Command::new(&flags.command[0]);
         command.args(&flags.command[1..]).stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
-        command.env(RANK_VARIABLE, rank.to_string()).env(SIZE_VARIABLE, flags.ranks.to_string());
+        command.env(RANK_VARIABLE, rank.to_string()).env(SIZE_VARIABLE, size.to_string());
         signals.prepare(command.env(JOB_VARIABLE, &job), cpus.get(rank as usize).copied());
         Ok((Pid::from_child(&command.spawn()?), rank))
     };
-    (0..flags.ranks).map(start_rank).collect()
+    (0..size).map(start_rank).collect()
 }
 
 /// Waits until the ranks have ended or must be killed, and gives the job's exit code.

@@ -4,6 +4,7 @@ mod explain;
 mod failures;
 mod info;
 mod launchers;
+mod mpi;
 mod perf;
 mod run;
 mod settings;

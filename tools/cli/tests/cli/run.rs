@@ -74,6 +74,13 @@ fn no_rank_or_child_of_one_outlives_the_launcher() {
 }
 
 #[test]
+fn bash_completes_commands_and_flags() {
+    let script = Outcome::of(&mut tutti("completions bash")).succeeded().stdout
+        + "COMP_WORDS=(tutti run --ke) COMP_CWORD=2; _tutti tutti --ke run; echo $COMPREPLY";
+    assert_eq!(Outcome::of(Command::new("bash").args(["-c", &script])).succeeded().stdout, "--keep-going\n");
+}
+
+#[test]
 fn bad_input_is_refused() {
     let missing =
         Outcome::of(&mut tutti("run -n 2 /no/such/program")).failed_with("cannot start /no/such/program");

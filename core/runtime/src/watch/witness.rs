@@ -1,0 +1,15 @@
+//! Lets `tutti run --mpi` know that its job has used Tutti.
+
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::{env, io};
+
+use crate::launch::WITNESS_VARIABLE;
+
+/// Says that this rank has run a collective, if anybody asked. On another host nobody is listening.
+pub fn testify() -> io::Result<()> {
+    let Ok(name) = env::var(WITNESS_VARIABLE) else { return Ok(()) };
+    let socket = UnixDatagram::unbound()?;
+    socket.set_nonblocking(true)?;
+    socket.send_to_addr(&[], &SocketAddr::from_abstract_name(name)?).map(drop)
+}
