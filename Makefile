@@ -2,16 +2,19 @@
 # make test                             runs every test
 # make plugins                          builds every component as a plugin, in target/plugins
 # make install PREFIX=DIR [DESTDIR=DIR] installs them; FROM=DIR takes an existing build from there
+# make dist                             packs them as a tarball, and builds the PyTorch wheel, in target/dist
 
 PREFIX ?= /usr/local
 CARGO ?= cargo
+PYTHON ?= python3
 
 # Paths reach the shell through the environment, so that any character in them stays text.
 # make leaves a leading ~ to the shell, and not every shell expands it in an argument.
 home = $(if $(filter ~/%,$(firstword $1)),$(HOME)$(subst ^~,,^$1),$1)
 install: export tree = $(call home,$(DESTDIR))$(call home,$(PREFIX))
 install: export built = $(or $(FROM),$(or $(CARGO_TARGET_DIR),target)/release)
-plugins: export target = $(or $(CARGO_TARGET_DIR),target)
+plugins tarball wheel: export target = $(or $(CARGO_TARGET_DIR),target)
+tarball: export name = tutti-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-$(shell uname -m)-linux
 
 # Puts the bundle $1 in the directory $2, under the name of each component that the crates $3 link.
 define name_plugins
@@ -21,7 +24,13 @@ define name_plugins
 	rm "$2/bundle"
 endef
 
-.PHONY: build plugins test install
+# Installs the completions for the shell $1 as share/$2.
+define complete
+	install -D -m 644 /dev/null "$$tree/share/$2"
+	"$$tree/bin/tutti" completions $1 >"$$tree/share/$2"
+endef
+
+.PHONY: build plugins test install dist tarball wheel
 
 # Without the default features, the library and the command link only the host path, and the bundle the rest.
 build:
@@ -46,3 +55,18 @@ install: $(if $(FROM),,build)
 	install -D -m 644 -t "$$tree/include/ucc/api" core/capi/include/ucc/api/*.h
 	install -D -m 644 -t "$$tree/lib/pkgconfig" core/capi/package/ucc.pc
 	install -D -m 644 -t "$$tree/lib/cmake/ucc" core/capi/package/*.cmake
+	install -D -m 644 -t "$$tree/share/doc/tutti" LICENSE README.md
+	install -D -m 644 -t "$$tree/share/doc/tutti/docs" docs/*.md
+	$(call complete,bash,bash-completion/completions/tutti)
+	$(call complete,zsh,zsh/site-functions/_tutti)
+	$(call complete,fish,fish/vendor_completions.d/tutti.fish)
+
+dist: tarball wheel
+
+tarball:
+	rm -rf "$$target/dist/$$name"
+	$(MAKE) install DESTDIR="$$target/dist" PREFIX="/$$name"
+	cd "$$target/dist" && tar --owner=0 --group=0 --sort=name -czf "$$name.tar.gz" "$$name" && rm -r "$$name"
+
+wheel:
+	$(PYTHON) -m pip wheel --no-deps --wheel-dir "$$target/dist" ./plugins/pytorch

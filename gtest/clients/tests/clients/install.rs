@@ -10,19 +10,26 @@ use crate::support::{command, has_tool, library, repository, run};
 
 const GREETING: &str = concat!("Tutti ", env!("CARGO_PKG_VERSION"), ": 42\n");
 
-/// Installs this build's library, with a stand-in for the command, and moves the tree.
-pub fn install() -> (TempDir, PathBuf) {
+/// A directory that holds this build's library, with a stand-in for the command.
+fn build() -> TempDir {
     let root = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     fs::copy(library(), root.path().join("libucc.so")).unwrap();
     fs::copy(library().with_file_name("libbundle.so"), root.path().join("libbundle.so")).unwrap();
     fs::write(root.path().join("tutti"), "#!/bin/sh\necho stand-in\n").unwrap();
+    root
+}
+
+fn make(build: &TempDir) -> Command {
+    let mut make = Command::new("make");
+    make.current_dir(repository("")).env_remove("MAKEFLAGS").arg(format!("FROM={}", build.path().display()));
+    make
+}
+
+/// Installs that build, and moves the tree.
+pub fn install() -> (TempDir, PathBuf) {
+    let root = build();
     let (stage, moved) = (root.path().join("Ann's stage"), root.path().join("moved"));
-    run(Command::new("make")
-        .current_dir(repository(""))
-        .env_remove("MAKEFLAGS")
-        .args(["install", "PREFIX=/opt/tutti"])
-        .arg(format!("DESTDIR={}", stage.display()))
-        .arg(format!("FROM={}", root.path().display())));
+    run(make(&root).args(["install", "PREFIX=/opt/tutti"]).arg(format!("DESTDIR={}", stage.display())));
     fs::rename(stage.join("opt/tutti"), &moved).unwrap();
     (root, moved)
 }
@@ -74,4 +81,25 @@ fn builds_through_cmake() {
     for program in ["build/in_c", "build/in_cpp"].map(Path::new) {
         assert_eq!(run(&mut command(root.path().join(program))), GREETING);
     }
+}
+
+/// Open MPI and MPICH both look for the header, and for `ucc_init_version` in `-lucc`. They take the
+/// flags from `--with-ucc=DIR`, or in Open MPI 5 from pkg-config.
+#[test]
+fn the_tarball_has_what_mpi_libraries_configure_for() {
+    if !has_tool("make") || !has_tool("pkg-config") {
+        return;
+    }
+    let root = build();
+    run(make(&root).arg("tarball").env("CARGO_TARGET_DIR", root.path()));
+    let script = r#"
+        mkdir ucc && tar -xf dist/tutti-*-linux.tar.gz -C ucc --strip-components=1
+        echo '#include <ucc/api/ucc.h>' >header.c
+        echo 'char ucc_init_version(void); int main(void) { return ucc_init_version(); }' >function.c
+        export PKG_CONFIG_LIBDIR=ucc/lib/pkgconfig
+        for flags in '-Iucc/include -Lucc/lib -lucc' "$(pkg-config --cflags --libs --static ucc)"; do
+            cc header.c function.c $flags
+        done
+        ucc/bin/ucc_info"#;
+    assert_eq!(run(command("sh").args(["-ec", script]).current_dir(&root)), "stand-in\n");
 }
