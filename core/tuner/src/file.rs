@@ -1,0 +1,118 @@
+//! A whole file, as editors and spreadsheets save it.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
+
+use crate::columns::{Columns, REQUIRED};
+use crate::{Row, fields};
+
+/// The most bytes in a file. RCCL's largest has 7 KiB.
+const LARGEST: u64 = 1 << 20;
+
+/// The most rows, good or bad, which bounds the work of making a team and of checking the file.
+const MOST_ROWS: usize = 4096;
+
+/// The contents of a tuner file.
+#[derive(Clone, Debug, Default)]
+pub struct TunerFile {
+    /// The rows that were understood, in order.
+    pub rows: Vec<Row>,
+    /// The others.
+    pub skipped: Vec<Skipped>,
+}
+
+/// A line that is neither a row, a header nor a comment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Skipped {
+    /// Its number, from 1.
+    pub line: u32,
+    /// What is wrong with it.
+    pub reason: String,
+}
+
+impl TunerFile {
+    /// Reads a file, or says why none of it can be used.
+    pub fn read(path: &Path) -> Result<Self, String> {
+        let mut bytes = Vec::new();
+        let outcome = File::open(path).and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes));
+        if outcome.map_err(|error| error.to_string())? as u64 > LARGEST {
+            return Err(format!("it is larger than {} MiB", LARGEST >> 20));
+        }
+        // This follows a byte-order mark to UTF-16.
+        Self::parse(&encoding_rs::UTF_8.decode(&bytes).0)
+    }
+
+    /// Reads the text of a file.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        if text.contains('\0') {
+            return Err("it is not text in UTF-8, or in UTF-16 with a byte-order mark; save it as CSV".into());
+        }
+        let (mut file, mut columns) = (Self::default(), Columns::standard());
+        let mut readers = b",;\t".map(|separator| ReaderBuilder::new().delimiter(separator).build());
+        let text = text.replace("\r\n", "\n").to_ascii_lowercase();
+        for (line, text) in (1..).zip(text.split(['\n', '\r'])) {
+            // No field holds a `#`, so one starts a comment even inside a spreadsheet's quotes.
+            let cells = cells(text.split('#').next().unwrap_or_default(), &mut readers);
+            if cells.first().is_none_or(|first| first.starts_with("sep=")) {
+                continue;
+            } else if let Some(header) = Columns::of_header(&cells) {
+                columns = header.map_err(|why| format!("on line {line}, {why}"))?;
+                continue;
+            } else if file.rows.len() + file.skipped.len() == MOST_ROWS {
+                return Err(format!("it has more than {MOST_ROWS} rows"));
+            }
+            match columns.fields(&cells).and_then(|texts| fields::row(line, texts)) {
+                Ok(row) => file.rows.push(row),
+                Err(reason) => file.skipped.push(Skipped { line, reason }),
+            }
+        }
+        Ok(file)
+    }
+
+    /// A digest of what the rows mean, whatever their spelling and the comments between them.
+    pub fn digest(&self) -> u64 {
+        // FNV-1a, which is the same in every build.
+        let bytes = self.rows.iter().flat_map(|row| format!("{row}\n").into_bytes());
+        bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+    }
+}
+
+/// The cells of a line by the first separator that makes a row of it, or else by the one that comes nearest.
+fn cells(line: &str, readers: &mut [Reader]) -> Vec<String> {
+    let mut nearest = Vec::new();
+    for reader in readers {
+        let cells = split(line, reader);
+        if cells.is_empty() || cells.len() >= REQUIRED {
+            return cells;
+        } else if cells.len() > nearest.len() {
+            nearest = cells;
+        }
+    }
+    nearest
+}
+
+/// Trimmed cells, without the empty ones at the end.
+fn split(line: &str, reader: &mut Reader) -> Vec<String> {
+    // Joining two files leaves the second one's byte-order mark in a cell.
+    let is_padding = |c: char| c.is_whitespace() || matches!(c, '"' | '\u{feff}');
+    let (mut rest, mut cell, mut len) = (line.as_bytes(), vec![0; line.len() + 1], 0);
+    let mut cells = Vec::new();
+    reader.reset();
+    loop {
+        let (result, read, written) = reader.read_field(rest, &mut cell[len..]);
+        (rest, len) = (&rest[read..], len + written);
+        match result {
+            ReadFieldResult::InputEmpty => {}
+            ReadFieldResult::Field { .. } => {
+                let text = String::from_utf8_lossy(&cell[..std::mem::take(&mut len)]);
+                cells.push(text.trim_matches(is_padding).to_owned());
+            }
+            ReadFieldResult::End | ReadFieldResult::OutputFull => break,
+        }
+    }
+    cells.truncate(cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1));
+    cells
+}
