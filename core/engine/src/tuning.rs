@@ -1,6 +1,7 @@
 //! The settings that every TL on the engine has: radices, segment size and pipelining.
 
 use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 
 use tutti_component::{
     AlgorithmId, CollType, Collective, Pipeline, Ranged, Setting, SettingType, Settings, TeamShape,
@@ -41,6 +42,33 @@ const STREAM_FROM: Setting = Setting::new(
     "The size of output from which results bypass the cache. The default follows the processor's caches.",
 );
 
+/// No user sets or sees this. Declaring it asks the core for the tuner file's rows, in order and between commas.
+const PACES: Setting = Setting::new("TUNER_PACES", SettingType::Text, "", "The paces in the tuner file.");
+
+/// The pace that a row of the tuner file gives some calls.
+struct RowPace {
+    collective: CollType,
+    bytes: RangeInclusive<usize>,
+    /// By how much to divide the segment.
+    divisor: usize,
+    /// 0 keeps the window.
+    window: usize,
+}
+
+impl RowPace {
+    fn parse(text: &str) -> Option<Self> {
+        let (collective, numbers) = text.split_once(' ')?;
+        let numbers: Vec<_> = numbers.split(' ').map_while(|number| number.parse().ok()).collect();
+        let [first, last, divisor, window] = numbers[..] else { return None };
+        Some(Self { collective: collective.parse().ok()?, bytes: first..=last, divisor, window })
+    }
+
+    fn apply(&self, pace: Pace) -> Pace {
+        let window = if self.window == 0 { pace.window } else { self.window.min(Pace::CREDIT) };
+        Pace { segment: (pace.segment / self.divisor).max(pace.segment.min(64)), window }
+    }
+}
+
 /// UCC's pipeline settings, with the algorithm that each is for.
 const PIPELINES: [(CollType, &str, Setting); 2] = [
     (CollType::Allreduce, "sra_knomial", pipeline("ALLREDUCE_SRA_KN_PIPELINE")),
@@ -58,7 +86,7 @@ fn radix(name: &'static str) -> Setting {
 
 pub(crate) fn settings() -> impl Iterator<Item = Setting> {
     let radices: BTreeSet<_> = ALGORITHMS.iter().filter_map(|row| row.radix_setting).collect();
-    let general = [SEGMENT_SIZE, WINDOW, STREAM_FROM, KN_RADIX];
+    let general = [SEGMENT_SIZE, WINDOW, STREAM_FROM, KN_RADIX, PACES];
     general.into_iter().chain(radices.into_iter().map(radix)).chain(PIPELINES.map(|(.., setting)| setting))
 }
 
@@ -73,6 +101,7 @@ pub(crate) struct Tuning {
     radix: Ranged,
     /// Indexed by algorithm.
     rows: Vec<(Ranged, Pipeline)>,
+    paces: Vec<RowPace>,
 }
 
 impl Tuning {
@@ -97,6 +126,7 @@ impl Tuning {
             cache_bytes: last_level_cache(),
             radix: settings.ranged(&KN_RADIX),
             rows: ALGORITHMS.iter().map(of_row).collect(),
+            paces: settings.text(&PACES).split(',').filter_map(RowPace::parse).collect(),
         }
     }
 
@@ -121,6 +151,9 @@ impl Tuning {
             segment: self.segment.unwrap_or(pace.segment),
             window: self.window.unwrap_or(pace.window),
         };
+        let row =
+            self.paces.iter().find(|row| row.collective == call.kind && row.bytes.contains(&call.bytes));
+        let pace = row.map_or(pace, |row| row.apply(pace));
         let pace = match *pipeline {
             Pipeline::Auto => pace,
             Pipeline::On(cut) if call.bytes > cut.threshold.unwrap_or(0) => {
@@ -150,4 +183,22 @@ fn last_level_cache() -> usize {
         Some(text.trim().strip_suffix('K')?.parse::<usize>().ok()? << 10)
     };
     (0..5).filter_map(size).max().unwrap_or(32 << 20)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_row_of_the_tuner_file_sets_the_pace() {
+        let rows = "allreduce 0 99 1 0,allreduce 0 199 4 1,allreduce 0 299 2 64,bcast 0 999 4 3";
+        let tuning = Tuning::new(&Settings::from_iter([(PACES.name.into(), rows.into())]));
+        let ring = tutti_plan::find(CollType::Allreduce, "ring").unwrap();
+        let paces = [99, 100, 200, 300].map(|bytes| {
+            let call = Collective { bytes, ..Collective::new(CollType::Allreduce) };
+            let (_, pace) = tuning.adjust(ring, &call, Pace { segment: 4096, window: 2 });
+            (pace.segment, pace.window)
+        });
+        assert_eq!(paces, [(4096, 2), (1024, 1), (2048, Pace::CREDIT), (4096, 2)]);
+    }
 }

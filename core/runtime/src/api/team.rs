@@ -103,6 +103,20 @@ impl Team {
         Ok(Self { raw, home: self.home.clone(), offspring: Mutex::default() })
     }
 
+    /// A copy of this team that follows `rows` in place of the tuner file. It is no part of the stable API.
+    #[doc(hidden)]
+    pub fn following(&self, rows: Vec<tutti_tuner::Row>) -> Result<Self> {
+        let copy = self.subset(&Vec::from_iter(0..self.size()))?;
+        copy.raw.follow(rows)?;
+        Ok(copy)
+    }
+
+    /// How this team chooses. It is no part of the stable API.
+    #[doc(hidden)]
+    pub fn outlook(&self) -> Result<raw::Outlook> {
+        self.raw.outlook()
+    }
+
     /// The team of the ranks that have neither died nor left, in the same order. All of them call it.
     ///
     /// Every rank on which it succeeds gets the same members. One that dies meanwhile may be among

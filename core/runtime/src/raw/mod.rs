@@ -29,6 +29,7 @@ mod tasks;
 mod team;
 mod teams;
 mod transports;
+mod trial;
 mod trigger;
 mod watching;
 
@@ -40,6 +41,7 @@ pub use oob::Oob;
 pub use placement::would_be_crowded;
 pub use request::{ActiveSet, Callback, Options, Request};
 pub use team::{PendingTeam, Team};
+pub use trial::Outlook;
 
 /// Folds `word` into a 64-bit identity. It is the same on every rank and in every build.
 pub(crate) fn mix(identity: u64, word: u64) -> u64 {

@@ -1,6 +1,7 @@
 //! One component's offers with the user's rules laid over them.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use strum::EnumCount;
 use tutti_component::{
@@ -8,6 +9,7 @@ use tutti_component::{
 };
 
 use super::Candidate;
+use super::rows::{self, Steer};
 use crate::registry::Entry;
 use crate::settings::core::REPRODUCIBLE;
 use crate::settings::tune::Rule;
@@ -33,6 +35,8 @@ pub(super) struct Bidder {
     offers: Vec<Offer>,
     /// Each with its index in the profile.
     rules: Vec<(u16, Rule)>,
+    /// The rows of the tuner file that it can follow, first row first, each with its index in the profile.
+    steers: Vec<(u16, Steer)>,
 }
 
 impl Bidder {
@@ -67,13 +71,44 @@ impl Bidder {
                 rules.push((origins.len() as u16 - 1, rule));
             }
         }
+        let mut steers = Vec::new();
+        if let Some(tuner) = config.tuner() {
+            for (row, mut steer) in rows::steers(tuner, shape, entry) {
+                steer.memory = offered[steer.collective as usize];
+                if steer.memory.0 != 0
+                    && steer.algorithm.as_mut().is_none_or(|named| allow(row.collective, named))
+                {
+                    steers.push((origins.len() as u16, steer));
+                    origins.push(tuner.origin(row));
+                }
+            }
+        }
         let algorithms = entry.manifest.algorithms.iter().map(|info| info.name).collect();
         let (kind, name) = (entry.kind(), entry.manifest.name);
         Self {
             profile: Profile { kind, name, algorithms, offered, exclusion, rules: origins },
             offers,
             rules,
+            steers,
         }
+    }
+
+    /// A row for a TL is about the whole team, so it is also one for a CL that runs calls whole. Such a CL
+    /// names no algorithms.
+    pub fn following(mut self, transports: &[Self]) -> Self {
+        if self.profile.algorithms.is_empty() {
+            let of_all = transports.iter().flat_map(|tl| tl.steers.iter().map(move |steer| (tl, steer)));
+            let mut origins = BTreeMap::new();
+            for (tl, (index, steer)) in of_all {
+                let origin = *origins.entry(steer.claim.line).or_insert_with(|| {
+                    self.profile.rules.push(tl.profile.rules[usize::from(*index)].clone());
+                    self.profile.rules.len() as u16 - 1
+                });
+                self.steers.push((origin, Steer { algorithm: None, ..steer.clone() }));
+            }
+            self.steers.sort_by_key(|(_, steer)| steer.claim);
+        }
+        self
     }
 
     /// The part of its offers and rules that speaks of one collective.
@@ -81,7 +116,8 @@ impl Bidder {
         let start = self.offers.partition_point(|offer| offer.collective < collective);
         let end = self.offers.partition_point(|offer| offer.collective <= collective);
         let rules = self.rules.iter().filter(|(_, rule)| rule.collective == collective).collect();
-        Bids { offers: &self.offers[start..end], rules }
+        let steers = self.steers.iter().filter(|(_, steer)| steer.collective == collective).collect();
+        Bids { offers: &self.offers[start..end], rules, steers }
     }
 }
 
@@ -114,6 +150,7 @@ fn keep_rank_order(
 pub(super) struct Bids<'a> {
     offers: &'a [Offer],
     rules: Vec<&'a (u16, Rule)>,
+    steers: Vec<&'a (u16, Steer)>,
 }
 
 impl Bids<'_> {
@@ -121,7 +158,12 @@ impl Bids<'_> {
     pub fn ranges(&self) -> impl Iterator<Item = (MemoryTypes, usize, usize)> {
         let offers = self.offers.iter().map(|offer| (offer.memory, &offer.bytes));
         let rules = self.rules.iter().map(|(_, rule)| (rule.memory, &rule.bytes));
-        offers.chain(rules).map(|(memory, bytes)| (memory, *bytes.start(), *bytes.end()))
+        let steers = self.steers.iter().map(|(_, steer)| (steer.memory, &steer.bytes));
+        offers.chain(rules).chain(steers).map(|(memory, bytes)| (memory, *bytes.start(), *bytes.end()))
+    }
+
+    pub fn serves_host(&self) -> bool {
+        self.offers.iter().any(|offer| offer.memory.contains(MemoryType::Host))
     }
 
     /// Appends its candidates for one call, in its own order of preference. If a rule withdraws
@@ -141,7 +183,7 @@ impl Bids<'_> {
         if let Some((index, rule)) = ruling {
             let (algorithm, score) =
                 (rule.algorithm.unwrap_or(usual.algorithm), rule.score.unwrap_or(usual.score));
-            list.push(Candidate { component, algorithm, score, rule: Some(*index) });
+            list.push(Candidate { component, algorithm, score, rule: Some(*index), claim: None });
             rescored = rule.score.map(|score| (score, Some(*index)));
             if score == 0 {
                 return;
@@ -150,8 +192,28 @@ impl Bids<'_> {
         for offer in offers.filter(|offer| offer.bytes.contains(&bytes)) {
             if list[own..].iter().all(|earlier| earlier.algorithm != offer.algorithm) {
                 let (score, rule) = rescored.unwrap_or((offer.score, None));
-                list.push(Candidate { component, algorithm: offer.algorithm, score, rule });
+                list.push(Candidate { component, algorithm: offer.algorithm, score, rule, claim: None });
             }
+        }
+
+        // A GPU's transport goes past the sizes that it offers only for a row that names it.
+        let may_run = list.len() > own || self.serves_host();
+        let holds = |steer: &Steer| {
+            steer.memory.contains(memory)
+                && steer.bytes.contains(&bytes)
+                && (may_run || steer.claim.is_by_name)
+        };
+        if let Some((index, steer)) = self.steers.iter().find(|(_, steer)| holds(steer)) {
+            let (algorithm, score) =
+                list.get(own).map_or((usual.algorithm, usual.score), |best| (best.algorithm, best.score));
+            let algorithm = steer.algorithm.unwrap_or(algorithm);
+            if let Some(place) = list[own..].iter().position(|other| other.algorithm == algorithm) {
+                list.remove(own + place);
+            }
+            list.insert(
+                own,
+                Candidate { component, algorithm, score, rule: Some(*index), claim: Some(steer.claim) },
+            );
         }
     }
 }

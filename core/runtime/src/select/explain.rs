@@ -89,6 +89,12 @@ impl ScoreMap {
         let beaten = listed.iter().skip(winner.iter().count()).map(|rival| {
             let reason = match winner.filter(|_| rival.score > 0) {
                 None => "a rule turns it off here",
+                Some(winner) if winner.component == rival.component && winner.claim.is_some() => {
+                    "the row names another algorithm"
+                }
+                Some(winner) if winner.claim != rival.claim && winner.score <= rival.score => {
+                    "the tuner file puts the winner first"
+                }
                 Some(winner) if winner.component == rival.component && winner.rule != rival.rule => {
                     "the rule names another algorithm"
                 }
@@ -111,6 +117,13 @@ impl ScoreMap {
             reason: profile.absence(collective, memory),
         });
         Choice { winner: winner.map(|winner| self.bid(winner)), rivals: beaten.chain(absent).collect() }
+    }
+
+    /// The components, such as `tl/shm`, that offer a collective on this memory at some size.
+    pub fn offering(&self, collective: CollType, memory: MemoryType) -> impl Iterator<Item = String> {
+        let able =
+            self.profiles.iter().filter(move |profile| profile.offered[collective as usize].contains(memory));
+        able.map(Profile::to_string)
     }
 
     /// The winner for each range of sizes that has one.

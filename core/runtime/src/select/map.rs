@@ -7,6 +7,7 @@ use strum::{EnumCount, VariantArray};
 use tutti_component::{AlgorithmId, CollType, MemoryType, Score};
 
 use super::bidder::{Bidder, Bids, Profile};
+use super::rows::Claim;
 
 /// A component and algorithm that may run a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +20,8 @@ pub struct Candidate {
     pub score: Score,
     /// The component's rule behind it, unless it is a built-in offer.
     pub(super) rule: Option<u16>,
+    /// How that rule ranks, if it is a row of the tuner file.
+    pub(super) claim: Option<Claim>,
 }
 
 /// Sizes that have the same candidates, from the end of the band before.
@@ -130,6 +133,9 @@ impl ScoreMap {
                 bids.append(component, memory, last_byte, &mut self.candidates);
             }
             self.candidates[start..].sort_by_key(|candidate| Reverse(candidate.score));
+            follow_claims(&mut self.candidates[start..], |component| {
+                bids[usize::from(component)].serves_host()
+            });
             let list = &self.candidates[start..];
             if self.bands[run..].last().is_some_and(|before| self.listed(before) == list) {
                 self.candidates.truncate(start);
@@ -145,5 +151,20 @@ impl ScoreMap {
             }
         }
         run as u32
+    }
+}
+
+/// Moves the candidates of the tuner file forward, in the order of its rows.
+///
+/// Components that serve host memory only change places with each other. So no row takes a call away from a
+/// GPU's own transport, and ranks that differ in memory type still meet on the same one.
+fn follow_claims(list: &mut [Candidate], serves_host: impl Fn(u16) -> bool) {
+    let Some(first) = list.iter().filter_map(|candidate| candidate.claim).min() else { return };
+    let places: Vec<_> = (0..list.len()).filter(|&place| serves_host(list[place].component)).collect();
+    let mut on_host: Vec<_> = places.iter().map(|&place| list[place]).collect();
+    on_host.sort_by_key(|candidate| (candidate.claim.is_none(), candidate.claim));
+    places.into_iter().zip(on_host).for_each(|(place, candidate)| list[place] = candidate);
+    if first.is_by_name {
+        list.sort_by_key(|candidate| candidate.claim != Some(first) || serves_host(candidate.component));
     }
 }

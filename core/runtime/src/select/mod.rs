@@ -4,12 +4,15 @@
 mod bidder;
 mod explain;
 mod map;
+mod rows;
 
 use tutti_component::{Capabilities, TeamShape};
 
 use self::bidder::Bidder;
 pub use self::explain::{Bid, Choice, Explanation, Rival};
 pub use self::map::{Candidate, ScoreMap};
+pub(crate) use self::rows::{PACES, names, paces};
+pub use self::rows::{flaw, is_paced};
 use crate::registry::Entry;
 use crate::settings::Config;
 
@@ -32,9 +35,8 @@ impl Selection {
         transports: &[(&Entry, Capabilities)],
     ) -> Self {
         let bidder = |entry, capabilities| Bidder::new(config, shape, entry, capabilities);
-        Self {
-            layers: ScoreMap::new(layers.iter().map(|entry| bidder(entry, 0)).collect()),
-            transports: ScoreMap::new(transports.iter().map(|&(entry, able)| bidder(entry, able)).collect()),
-        }
+        let transports: Vec<_> = transports.iter().map(|&(entry, able)| bidder(entry, able)).collect();
+        let layers = layers.iter().map(|entry| bidder(entry, 0).following(&transports)).collect();
+        Self { layers: ScoreMap::new(layers), transports: ScoreMap::new(transports) }
     }
 }

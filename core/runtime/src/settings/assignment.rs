@@ -100,7 +100,7 @@ impl Assignment {
 pub struct Origin {
     /// `FILE:LINE`, unless it came from the environment or the application.
     pub place: Option<String>,
-    /// The variable as it was spelt.
+    /// The variable as it was spelt. It is empty for a row of the tuner file.
     pub variable: String,
     /// Its value, or the one rule in it that matters.
     pub text: String,
@@ -111,6 +111,9 @@ impl fmt::Display for Origin {
         if let Some(place) = &self.place {
             write!(f, "{place}: ")?;
         }
-        write!(f, "{}={}", self.variable, super::spelling::excerpt(&self.text))
+        if !self.variable.is_empty() {
+            write!(f, "{}=", self.variable)?;
+        }
+        f.write_str(&super::spelling::excerpt(&self.text))
     }
 }

@@ -32,6 +32,7 @@ impl Config {
     pub fn problems_among(&self, entries: &[Entry]) -> Vec<String> {
         let owners: Vec<_> = Owner::all(entries).collect();
         let mut problems = self.file_problems.clone();
+        problems.extend(self.tuner().iter().flat_map(|tuner| tuner.problems(entries)));
         for given in self.assignments.iter() {
             let advice = match check(given, &owners) {
                 Ok(()) | Err(Fault::Absent) => continue,
@@ -105,7 +106,7 @@ pub(super) fn check(given: &Assignment, owners: &[Owner<'_>]) -> Result<(), Faul
 }
 
 fn varies_by_team(owner: &Owner<'_>, setting: &Setting) -> bool {
-    let is_own = owner.own_settings().iter().any(|own| own.name == setting.name);
+    let is_own = owner.own_settings().any(|own| own.name == setting.name);
     owner.entry.is_some_and(|entry| matches!(entry.kind(), Kind::Cl | Kind::Tl)) && (is_own || setting.shared)
 }
 

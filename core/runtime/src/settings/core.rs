@@ -28,6 +28,7 @@ settings! {
     MODULES: Text, "all", "The plugins to load, as a list of names such as `tl/ucp`, or `cuda` for every kind.";
     PLUGIN_PATH: Text, "", "More directories to search for plugins, separated by colons.";
     CONFIG_FILE: Text, "auto", "The settings file. Empty reads none.";
+    TUNER_FILE: Text, "auto", "A tuner file, whose rows must be equal on all ranks. `auto` takes `NCCL_TUNER_CONFIG_FILE`, and empty reads none.";
     CROWDED: Choice(&["auto", "y", "n"]), "auto", "Whether ranks outnumber their cores, and so yield while they wait. `auto` goes by affinity and cgroup quota.", shared;
     REPRODUCIBLE: Flag, "n", "Whether reductions run only algorithms that combine all inputs at once and in rank order, so that their bits depend on nothing but the inputs.", shared;
     MIXED_MEMORY: Flag, "y", "Whether one call may have host memory on some ranks and GPU memory on others. Where every rank has a GPU, `n` spares each call on host memory a small exchange.", shared;

@@ -103,7 +103,7 @@ impl Config {
     /// that components have by their kind.
     pub fn markdown_table(entry: Option<&Entry>) -> String {
         let owner = entry.map_or(Owner::CORE, Owner::of);
-        let own = owner.own_settings().iter().map(|setting| (owner.variable(setting), setting));
+        let own = owner.own_settings().map(|setting| (owner.variable(setting), setting));
         let common = [LOG_LEVEL].iter().chain(OF_LAYERS).filter(|_| entry.is_none());
         let common = common.map(|setting| (format!("UCC_<KIND>_<NAME>_{}", setting.name), setting));
         let mut table = String::from("| Variable | Takes | Default | Meaning |\n|---|---|---|---|\n");

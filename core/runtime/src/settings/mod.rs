@@ -10,14 +10,15 @@ mod modify;
 mod names;
 mod owner;
 mod section;
-mod spelling;
+pub(crate) mod spelling;
 mod stock;
 pub(crate) mod tune;
+mod tuner;
 mod value;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tutti_component::{Kind, Setting, Settings, TeamShape};
 
@@ -30,8 +31,10 @@ pub use self::machine::install_prefix;
 pub(crate) use self::machine::own_file;
 use self::names::NameList;
 use self::owner::Owner;
+pub use self::tuner::Tuner;
 pub use self::value::parse_size;
 use crate::registry::{self, Entry};
+use crate::select;
 
 /// A snapshot of the environment and `ucc.conf` under a client's prefix.
 #[derive(Clone)]
@@ -43,6 +46,8 @@ pub struct Config {
     foreign: Arc<BTreeMap<String, String>>,
     /// What was wrong with the file before any value in it was looked at.
     file_problems: Vec<String>,
+    /// The tuner file, read once and only by those who need it.
+    tuner: Arc<OnceLock<Option<Tuner>>>,
 }
 
 impl Config {
@@ -76,6 +81,7 @@ impl Config {
             assignments: Arc::new(assignments),
             foreign: Arc::new(foreign),
             file_problems: Vec::new(),
+            tuner: Arc::default(),
         }
     }
 
@@ -108,9 +114,16 @@ impl Config {
         self.values(&Owner::of(entry), None)
     }
 
-    /// The values of a component's settings, with the sections that hold for such a team.
+    /// The values of a component's settings, with the sections that hold for such a team, and the
+    /// paces that the tuner file gives it there.
     pub fn settings_for(&self, entry: &Entry, shape: &TeamShape) -> Settings {
-        self.values(&Owner::of(entry), Some(shape))
+        let values = self.values(&Owner::of(entry), Some(shape));
+        match self.tuner().and_then(|tuner| select::paces(tuner, shape, entry)) {
+            Some(paces) => {
+                values.iter().map(|(name, value)| (name.into(), value.into())).chain([paces]).collect()
+            }
+            None => values,
+        }
     }
 
     /// Whether the user lets this component be opened.
@@ -132,14 +145,15 @@ impl Config {
         }
     }
 
-    /// Whether the user named this component in its list, tuned it or gave one of its own settings.
+    /// Whether the user named this component in its list or a tuner file, tuned it or gave one of its own settings.
     pub fn is_requested(&self, entry: &Entry) -> bool {
         let owner = Owner::of(entry);
         let is_given = |setting: &Setting| {
             self.ranked(&owner, setting).iter().any(|given| given.key().starts_with(&*owner.prefix))
         };
         self.list_for(entry).is_some_and(|(_, list)| list.requests(entry.kind(), entry.manifest.name))
-            || owner.own_settings().iter().chain([&TUNE]).any(is_given)
+            || owner.own_settings().chain([&TUNE]).any(is_given)
+            || self.tuner().is_some_and(|tuner| tuner.file.rows.iter().any(|row| select::names(row, entry)))
     }
 
     /// The `UCC_CLS` or `UCC_TLS` that holds for this component.
@@ -209,7 +223,7 @@ impl Config {
 
     /// [`Self::tuning`] of the core and these components, such as those that all ranks have.
     pub fn tuning_of<'a>(&self, entries: impl IntoIterator<Item = &'a Entry>) -> Vec<(String, String)> {
-        let mut pairs = Vec::new();
+        let mut pairs = Vec::from_iter(self.tuner().and_then(Tuner::agreement));
         for owner in Owner::all(entries) {
             for setting in owner.settings().filter(|setting| setting.shared) {
                 let otherwise = self.value(&owner, setting, None).unwrap_or_else(|| setting.default.into());
@@ -237,7 +251,7 @@ impl Config {
 
     fn values(&self, owner: &Owner<'_>, shape: Option<&TeamShape>) -> Settings {
         let given = |setting: &Setting| Some((setting.name.to_owned(), self.value(owner, setting, shape)?));
-        owner.own_settings().iter().filter_map(given).collect()
+        owner.own_settings().filter_map(given).collect()
     }
 
     /// The canonical value that the user gave a setting.

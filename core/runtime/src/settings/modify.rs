@@ -33,6 +33,9 @@ impl Config {
         }
         let assignments = Arc::make_mut(&mut self.assignments);
         assignments.retain(|old| !matches!(old.source, Source::Program) || old.variable != given.variable);
+        if given.key() == core::TUNER_FILE.name {
+            self.tuner = Arc::default();
+        }
         assignments.push(given);
         Ok(())
     }

@@ -33,9 +33,10 @@ impl<'a> Owner<'a> {
         [Self::CORE].into_iter().chain(entries.into_iter().map(Self::of))
     }
 
-    /// The settings that it declares itself.
-    pub fn own_settings(&self) -> &'a [Setting] {
-        self.entry.map_or(core::ALL, |entry| &entry.manifest.settings)
+    /// The settings that it declares itself for the user.
+    pub fn own_settings(&self) -> impl Iterator<Item = &'a Setting> + use<'a> {
+        let declared = self.entry.map_or(core::ALL, |entry| &entry.manifest.settings);
+        declared.iter().filter(|setting| setting.name != crate::select::PACES)
     }
 
     /// Its own settings, after those that it has by its kind.

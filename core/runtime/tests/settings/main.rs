@@ -6,6 +6,7 @@ mod log;
 mod properties;
 mod selection;
 mod tune;
+mod tuner;
 mod variables;
 
 use tutti::registry::{self, Entry};

@@ -1,0 +1,49 @@
+//! Teams that choose unlike the rest of their context, so that rivals are timed on the same connections.
+
+use std::sync::Arc;
+
+use tutti_component::{Result, TeamShape};
+use tutti_tuner::Row;
+
+use super::Team;
+use crate::select::Selection;
+
+/// A team's shape, and the choices that follow from it.
+#[allow(missing_docs)]
+pub struct Outlook {
+    pub shape: TeamShape,
+    pub selection: Arc<Selection>,
+}
+
+impl Team {
+    /// How it chooses.
+    pub fn outlook(self) -> Result<Outlook> {
+        self.context.with(|core| {
+            let state = core.teams.check(self.id, self.incarnation)?;
+            Ok(Outlook { shape: state.shape, selection: state.selection.clone() })
+        })
+    }
+
+    /// Makes a team that has had no call follow `rows` in place of the tuner file. All ranks pass the same.
+    pub(crate) fn follow(self, rows: Vec<Row>) -> Result<()> {
+        self.context.with(|core| {
+            let usual = core.teams.config.clone();
+            let config = usual.with_rows(rows);
+            let state = core.teams.check(self.id, self.incarnation)?;
+            let (group, shape) = (state.group.clone(), state.shape);
+            let layers: Vec<_> = group.layers.iter().map(|cl| cl.entry).collect();
+            let transports: Vec<_> = group.transports.iter().map(|tl| (tl.entry, tl.capabilities)).collect();
+            state.selection = Arc::new(Selection::new(&config, &shape, &layers, &transports));
+            // At the team's first call, a TL would be given the context's settings.
+            for tl in &group.transports {
+                let settings = config.settings_for(tl.entry, &shape);
+                if settings != usual.settings_for(tl.entry, &shape) {
+                    let transport = &mut core.transports.open[tl.slot].transport;
+                    transport.create_team(&state.info(self.id), tl.capabilities, &settings)?;
+                    state.known_to |= 1 << tl.slot;
+                }
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,162 @@
+//! What the rows of a tuner file ask of each component.
+
+use std::ops::RangeInclusive;
+
+use strum::VariantArray;
+use tutti_component::{AlgorithmId, CollType, Kind, MemoryTypes, TeamShape};
+use tutti_tuner::{Algorithm, Filter, Protocol, Row, Target};
+
+use crate::registry::Entry;
+use crate::settings::Tuner;
+use crate::settings::spelling::unknown;
+
+/// The setting that a TL declares to be given the rows' protocols and channels. It is not the user's.
+pub(crate) const PACES: &str = "TUNER_PACES";
+
+/// What may stand in for one of NCCL's algorithms, best first: components, and algorithms of any TL.
+const fn stand_ins(algorithm: Algorithm) -> &'static [&'static str] {
+    match algorithm {
+        Algorithm::Tree => &["dbt", "knomial", "bruck", "linear"],
+        Algorithm::Ring => &["ring", "pairwise", "linear"],
+        Algorithm::CollnetDirect | Algorithm::Nvls => &["tl/sharp", "cl/hier", "two_shot", "linear"],
+        Algorithm::CollnetChain => &["tl/sharp", "cl/hier", "ring", "linear"],
+        Algorithm::NvlsTree => &["cl/hier", "dbt", "knomial", "linear"],
+        Algorithm::Pat => &["pat", "bruck", "knomial", "linear"],
+    }
+}
+
+/// How strongly the file asks for a component. The least wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Claim {
+    pub line: u32,
+    /// The place among the row's [`stand_ins`].
+    preference: u8,
+    /// Whether the row asks for the component itself, and not only for an algorithm that it has.
+    pub is_by_name: bool,
+}
+
+/// What one row asks of one component.
+#[derive(Clone)]
+pub(super) struct Steer {
+    pub collective: CollType,
+    pub memory: MemoryTypes,
+    /// As [`Collective::bytes`](tutti_component::Collective::bytes).
+    pub bytes: RangeInclusive<usize>,
+    /// `None` keeps the component's own choice.
+    pub algorithm: Option<AlgorithmId>,
+    pub claim: Claim,
+}
+
+/// The rows that hold on such a team and that a component can follow, in order.
+pub(super) fn steers<'a>(
+    tuner: &'a Tuner,
+    shape: &TeamShape,
+    entry: &'a Entry,
+) -> impl Iterator<Item = (&'a Row, Steer)> + use<'a> {
+    let (call, ranks) = (Filter::lone_call(shape.nodes, shape.size), u64::from(shape.size));
+    // A rank alone only copies.
+    let rows = tuner.file.rows.iter().filter(move |row| ranks > 1 && row.filter.covers(&call));
+    rows.filter_map(move |row| {
+        // A row counts the whole input of a reduce-scatter, and selection one block of it.
+        let blocks = if row.collective == CollType::ReduceScatter { ranks } else { 1 };
+        let first = row.bytes.start().div_ceil(blocks) as usize;
+        let last =
+            if *row.bytes.end() == u64::MAX { usize::MAX } else { (row.bytes.end() / blocks) as usize };
+        let (algorithm, claim) = resolve(row, entry).filter(|_| first <= last)?;
+        let memory = MemoryTypes::ALL;
+        Some((row, Steer { collective: row.collective, memory, bytes: first..=last, algorithm, claim }))
+    })
+}
+
+/// The algorithm that a row asks of a component, if it asks anything.
+fn resolve(row: &Row, entry: &Entry) -> Option<(Option<AlgorithmId>, Claim)> {
+    let claim = |preference, is_by_name| Claim { line: row.line, preference, is_by_name };
+    let find = |name: &str| {
+        let mut known = (0..).zip(&entry.manifest.algorithms);
+        known
+            .find(|(_, info)| info.collective == row.collective && info.name.eq_ignore_ascii_case(name))
+            .map(|(id, _)| id)
+    };
+    match &row.target {
+        Target::Nccl(algorithm) => (0..).zip(stand_ins(*algorithm)).find_map(|(preference, name)| {
+            if name.contains('/') {
+                (entry.to_string() == *name).then(|| (None, claim(preference, true)))
+            } else {
+                let id = find(name).filter(|_| entry.kind() == Kind::Tl)?;
+                Some((Some(id), claim(preference, false)))
+            }
+        }),
+        Target::Component { algorithm: Some(name), .. } if names(row, entry) => {
+            Some((Some(find(name)?), claim(0, true)))
+        }
+        _ if names(row, entry) => Some((None, claim(0, true))),
+        // A CL's algorithm of the same name as a TL's comes second.
+        Target::Word(name) => Some((Some(find(name)?), claim((entry.kind() == Kind::Cl).into(), false))),
+        Target::Component { .. } => None,
+    }
+}
+
+/// Whether a row spells out the name of this CL or TL.
+pub(crate) fn names(row: &Row, entry: &Entry) -> bool {
+    let (kind, name) = match &row.target {
+        Target::Nccl(_) => return false,
+        Target::Word(name) => (None, name),
+        Target::Component { kind, name, .. } => (*kind, name),
+    };
+    name == entry.manifest.name && kind.map_or(is_layer(entry), |kind| kind == entry.kind())
+}
+
+fn is_layer(entry: &Entry) -> bool {
+    matches!(entry.kind(), Kind::Cl | Kind::Tl)
+}
+
+/// Why none of these components can follow a row, if none can.
+pub fn flaw(row: &Row, entries: &[Entry]) -> Option<String> {
+    if matches!(row.target, Target::Nccl(_)) || entries.iter().any(|entry| resolve(row, entry).is_some()) {
+        return None;
+    }
+    let algorithms = |entry: &Entry| -> Vec<String> {
+        let own = entry.manifest.algorithms.iter().filter(|info| info.collective == row.collective);
+        own.map(|info| info.name.into()).collect()
+    };
+    let (what, word, known): (_, _, Vec<String>) =
+        match (&row.target, entries.iter().find(|entry| names(row, entry))) {
+            (Target::Component { algorithm: Some(word), .. }, Some(entry)) => {
+                (format!("{} algorithm of {entry}", row.collective), word.clone(), algorithms(entry))
+            }
+            (Target::Component { kind, name, .. }, _) => {
+                let word = Target::Component { kind: *kind, name: name.clone(), algorithm: None }.to_string();
+                let installed = entries.iter().filter(|entry| is_layer(entry)).map(Entry::to_string);
+                ("component".into(), word, installed.collect())
+            }
+            (word, _) => {
+                let nccls = Algorithm::VARIANTS.iter().map(Algorithm::to_string);
+                let known = nccls.chain(entries.iter().flat_map(algorithms));
+                (format!("{} algorithm", row.collective), word.to_string(), known.collect())
+            }
+        };
+    Some(unknown(&what, &word, known.iter().map(String::as_str)))
+}
+
+/// Whether a row's protocol and channels have an effect on a component.
+pub fn is_paced(entry: &Entry) -> bool {
+    entry.manifest.settings.iter().any(|setting| setting.name == PACES)
+}
+
+/// [`PACES`] and its value, unless the rows change no pace.
+pub(crate) fn paces(tuner: &Tuner, shape: &TeamShape, entry: &Entry) -> Option<(String, String)> {
+    let changes = |row: &Row| row.protocol != Protocol::Simple || row.channels.is_some();
+    if !is_paced(entry) || !steers(tuner, shape, entry).any(|(row, _)| changes(row)) {
+        return None;
+    }
+    let paces = steers(tuner, shape, entry).map(|(row, Steer { bytes, .. })| {
+        let divisor = match row.protocol {
+            Protocol::Ll => 4,
+            Protocol::Ll128 => 2,
+            Protocol::Simple => 1,
+        };
+        let window = row.channels.unwrap_or(0);
+        format!("{} {} {} {divisor} {window}", row.collective, bytes.start(), bytes.end())
+    });
+    Some((PACES.into(), paces.collect::<Vec<_>>().join(",")))
+}
