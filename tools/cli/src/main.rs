@@ -7,6 +7,7 @@ mod perf;
 mod probe;
 mod run;
 mod status;
+mod tune;
 mod ucc_info;
 mod words;
 
@@ -25,6 +26,7 @@ use serde::Serialize;
 enum Command {
     Run(run::Flags),
     Perf(perf::Flags),
+    Tune(tune::Flags),
     Info(info::Flags),
     Explain(explain::Flags),
     Status(status::Flags),
@@ -40,6 +42,7 @@ fn main() -> ExitCode {
         _ => match Command::parse() {
             Command::Run(flags) => run::main(&flags),
             Command::Perf(flags) => perf::main(&flags),
+            Command::Tune(flags) => tune::main(&flags),
             Command::Info(flags) => info::main(&flags),
             Command::Explain(flags) => explain::main(&flags),
             Command::Status(flags) => status::main(&flags),

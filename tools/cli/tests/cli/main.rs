@@ -8,6 +8,7 @@ mod mpi;
 mod perf;
 mod run;
 mod settings;
+mod tune;
 
 use std::process::{Command, Output};
 

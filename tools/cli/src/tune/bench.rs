@@ -1,0 +1,249 @@
+//! The candidates at a point, and the timing of them.
+//!
+//! Each candidate is a row, and runs on a copy of the team that follows that row alone. So what is timed
+//! is what the file would run, and all candidates share the same connections and buffers.
+
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use tutti::select::{self, Bid, Selection};
+use tutti::{InPlace, ReduceOp, Team, registry};
+use tutti_component::MemoryType::Host;
+use tutti_component::{AlgorithmInfo, CollType, Kind, TeamShape};
+use tutti_plan::ALGORITHMS;
+use tutti_tuner::{Filter, Protocol, Row, Target};
+
+use super::Point;
+use super::contest::{self, Stopwatch, Verdict};
+use super::wins::Finding;
+
+/// Vectors are of floats.
+pub const ELEMENT: usize = size_of::<f32>();
+const PAGE: usize = 4096;
+/// A point takes about half this many samples. The rest of its share is left for sizes that outlast a sample.
+const SAMPLES_IN_SHARE: f64 = 400.0;
+const SAMPLE_SECONDS: RangeInclusive<f64> = 100e-6..=5e-3;
+/// No protocol cuts a vector this small, so it has one segment at any pace.
+const UNCUT: usize = 2 << 10;
+const PACES: [(Protocol, Option<u32>); 6] = [
+    (Protocol::Ll, None),
+    (Protocol::Ll128, None),
+    (Protocol::Ll128, Some(4)),
+    (Protocol::Simple, Some(1)),
+    (Protocol::Simple, Some(4)),
+    (Protocol::Simple, Some(8)),
+];
+
+/// The equal blocks in the vector of a collective.
+pub fn blocks(kind: CollType, ranks: usize) -> usize {
+    if matches!(kind, CollType::Allreduce | CollType::Reduce | CollType::Bcast) { 1 } else { ranks }
+}
+
+/// One rank's means of measuring.
+pub struct Bench<'a> {
+    team: &'a Team,
+    shape: TeamShape,
+    buffers: [Vec<f32>; 2],
+    began: Instant,
+    /// The seconds of the budget, and those of it that are left. Both are the same on all ranks.
+    budget: f64,
+    left: f64,
+}
+
+/// The rivals at one point. The first is the default.
+struct Field<'a, 'b> {
+    bench: &'b mut Bench<'a>,
+    point: Point,
+    sample_length: f64,
+    rivals: Vec<(Row, Team)>,
+}
+
+impl<'a> Bench<'a> {
+    pub fn new(team: &'a Team, points: &[Point], budget: Duration) -> Result<Self> {
+        let len = (points.iter().map(|point| point.bytes).max().unwrap_or(0) + PAGE) / ELEMENT;
+        let mut buffers = [Vec::new(), Vec::new()];
+        for buffer in &mut buffers {
+            buffer
+                .try_reserve_exact(len)
+                .with_context(|| format!("cannot allocate {} bytes", len * ELEMENT))?;
+            buffer.resize(len, 1.0);
+        }
+        let (shape, mut budget) = (team.outlook()?.shape, [budget.as_secs_f64()]);
+        team.allreduce(InPlace, &mut budget, ReduceOp::Min).run()?;
+        Ok(Self { team, shape, buffers, began: Instant::now(), budget: budget[0], left: budget[0] })
+    }
+
+    pub fn shape(&self) -> TeamShape {
+        self.shape
+    }
+
+    /// Finds the best at the first of `remaining` points, unless the budget ends first.
+    pub fn examine(&mut self, point: Point, remaining: usize) -> Result<Option<Finding>> {
+        let selection = self.team.outlook()?.selection;
+        let usual =
+            self.pick(&selection, point).with_context(|| format!("no component offers {}", point.kind))?;
+        let (share, band) = (self.left / remaining as f64, self.band(&selection, point));
+        let sample_length = (share / SAMPLES_IN_SHARE).clamp(*SAMPLE_SECONDS.start(), *SAMPLE_SECONDS.end());
+        let rivals = vec![(self.row(point, usual.clone()), self.team.following(Vec::new())?)];
+        let mut field = Field { bench: self, point, sample_length, rivals };
+
+        let others = targets(&selection, point.kind).filter(|target| *target != usual);
+        let rows = others.map(|target| field.bench.row(point, target)).collect();
+        let Some(mut champion) = field.race(0, rows)? else { return Ok(None) };
+        let row = field.rivals[champion.rival].0.clone();
+        if point.bytes > UNCUT && is_paced(&row.target) {
+            let rows = PACES.map(|(protocol, channels)| Row { protocol, channels, ..row.clone() });
+            let Some(paced) = field.race(champion.rival, rows.into())? else { return Ok(None) };
+            champion = paced;
+        }
+        let verdict = if champion.rival == 0 {
+            let seconds = champion.seconds;
+            Some(Verdict { usual_seconds: seconds, best_seconds: seconds, gain: 1.0, is_win: false })
+        } else {
+            contest::finale(&mut field, 0, champion)?
+        };
+        let best = (champion.rival != 0).then(|| field.rivals[champion.rival].0.clone());
+        Ok(verdict.map(|verdict| Finding { point, usual, band, best, verdict }))
+    }
+
+    /// A row for every size, on teams of this shape.
+    fn row(&self, point: Point, target: Target) -> Row {
+        let filter =
+            Filter { nodes: Some(self.shape.nodes), ranks: Some(self.shape.size), ..Filter::default() };
+        let (collective, protocol) = (point.kind, Protocol::Simple);
+        Row { line: 1, collective, bytes: 0..=u64::MAX, target, protocol, channels: None, filter }
+    }
+
+    /// By what factor the whole vector exceeds the size that selection goes by.
+    fn scale(&self, kind: CollType) -> usize {
+        if kind == CollType::ReduceScatter { self.team.size() } else { 1 }
+    }
+
+    /// What runs at a point: a CL's algorithm if it has one, or else the TL's.
+    fn pick(&self, selection: &Selection, Point { kind, bytes }: Point) -> Option<Target> {
+        let explanation = selection.explain(kind, Host, bytes / self.scale(kind));
+        let staged = explanation.layer.winner.filter(|winner| winner.algorithm.is_some());
+        let Bid { component, algorithm, .. } = staged.or(explanation.transport.winner)?;
+        target(&component, algorithm)
+    }
+
+    /// The sizes around a point at which the defaults are the same as there.
+    fn band(&self, selection: &Selection, Point { kind, bytes }: Point) -> RangeInclusive<u64> {
+        let scale = self.scale(kind);
+        let ranges =
+            [&selection.layers, &selection.transports].into_iter().flat_map(|map| map.ranges(kind, Host));
+        let (first, last) = ranges
+            .filter(|range| range.contains(&(bytes / scale)))
+            .fold((0, usize::MAX), |(first, last), range| {
+                (first.max(*range.start()), last.min(*range.end()))
+            });
+        first.saturating_mul(scale) as u64..=last.saturating_mul(scale).saturating_add(scale - 1) as u64
+    }
+}
+
+fn target(component: &str, algorithm: Option<&str>) -> Option<Target> {
+    algorithm.map_or(component.into(), |algorithm| format!("{component}@{algorithm}")).parse().ok()
+}
+
+/// Every algorithm of every CL and TL that offers a collective on this team.
+fn targets(selection: &Selection, kind: CollType) -> impl Iterator<Item = Target> {
+    let is_alias = |info: &AlgorithmInfo| {
+        let mut aliases = ALGORITHMS.iter().filter(|row| row.alias_of.is_some());
+        aliases.any(|row| (row.info.name, row.info.summary) == (info.name, info.summary))
+    };
+    let offering: Vec<_> =
+        selection.layers.offering(kind, Host).chain(selection.transports.offering(kind, Host)).collect();
+    let entries = registry::components().iter().filter(move |entry| offering.contains(&entry.to_string()));
+    entries.flat_map(move |entry| {
+        let own = entry.manifest.algorithms.iter().filter(|info| info.collective == kind && !is_alias(info));
+        let mut names: Vec<_> = own.map(|info| Some(info.name)).collect();
+        if names.is_empty() && entry.kind() == Kind::Tl {
+            names.push(None);
+        }
+        names.into_iter().filter_map(|name| target(&entry.to_string(), name))
+    })
+}
+
+fn is_paced(target: &Target) -> bool {
+    let Target::Component { kind, name, .. } = target else { return false };
+    let mut paced = registry::components().iter().filter(|entry| select::is_paced(entry));
+    paced.any(|entry| (Some(entry.kind()), entry.manifest.name) == (*kind, name))
+}
+
+impl Field<'_, '_> {
+    /// Runs heats between the rival `holder` and new ones.
+    fn race(&mut self, holder: usize, rows: Vec<Row>) -> Result<Option<contest::Timed>> {
+        let mut entrants = vec![holder];
+        for row in rows {
+            let team = self.bench.team.following(vec![row.clone()])?;
+            // A setting may have withdrawn the component here, or may rule the algorithm out.
+            if self.bench.pick(&team.outlook()?.selection, self.point).as_ref() == Some(&row.target) {
+                entrants.push(self.rivals.len());
+                self.rivals.push((row, team));
+            }
+        }
+        contest::heats(self, &entrants)
+    }
+}
+
+impl Stopwatch for Field<'_, '_> {
+    fn time(&mut self, rival: usize, calls: u32) -> Result<Option<f64>> {
+        let (bench, (row, team), kind) = (&mut *self.bench, &self.rivals[rival], self.point.kind);
+        if bench.left <= 0.0 {
+            return Ok(None);
+        }
+        let [input, output] = bench.buffers.each_mut().map(|buffer| {
+            let start = buffer.as_ptr().addr().wrapping_neg() % PAGE / ELEMENT;
+            &mut buffer[start..][..self.point.bytes / ELEMENT]
+        });
+        let counts = vec![input.len() / team.size(); team.size()];
+        let mut run = |calls| {
+            let outcome = (0..calls).try_for_each(|_| call(team, kind, input, output, &counts));
+            outcome.with_context(|| format!("{kind} by {} failed", row.target))
+        };
+        // The rival before has left the caches as they suit it.
+        run(1 + calls / 8)?;
+        bench.team.barrier().run()?;
+        let began = Instant::now();
+        run(calls)?;
+        let mut slowest =
+            [began.elapsed().as_secs_f64() / f64::from(calls), bench.began.elapsed().as_secs_f64()];
+        bench.team.allreduce(InPlace, &mut slowest, ReduceOp::Max).run()?;
+        bench.left = bench.budget - slowest[1];
+        Ok(Some(slowest[0]))
+    }
+
+    fn sample_length(&self) -> f64 {
+        self.sample_length
+    }
+}
+
+/// One call, out of place and with root 0. Both buffers are as long as the whole vector.
+fn call(
+    team: &Team,
+    kind: CollType,
+    input: &[f32],
+    output: &mut [f32],
+    counts: &[usize],
+) -> tutti::Result<()> {
+    let (block, sum) = (counts[0], ReduceOp::Sum);
+    match kind {
+        CollType::Allgather => team.allgather(&input[..block], output).run(),
+        CollType::Allgatherv => team.allgatherv(&input[..block], output, counts).run(),
+        CollType::Allreduce => team.allreduce(input, output, sum).run(),
+        CollType::Alltoall => team.alltoall(input, output).run(),
+        CollType::Barrier => team.barrier().run(),
+        CollType::Bcast => team.bcast(output, 0).run(),
+        CollType::Fanin => team.fanin(0).run(),
+        CollType::Fanout => team.fanout(0).run(),
+        CollType::Gather => team.gather(&input[..block], output, 0).run(),
+        CollType::Reduce => team.reduce(input, output, sum, 0).run(),
+        CollType::ReduceScatter => team.reduce_scatter(input, &mut output[..block], sum).run(),
+        CollType::ReduceScatterv => team.reduce_scatterv(input, counts, &mut output[..block], sum).run(),
+        CollType::Scatter => team.scatter(input, &mut output[..block], 0).run(),
+        CollType::Alltoallv | CollType::Gatherv | CollType::Scatterv => {
+            unreachable!("the flags refuse {kind}")
+        }
+    }
+}
