@@ -34,7 +34,7 @@ endef
 
 # Without the default features, the library and the command link only the host path, and the bundle the rest.
 build:
-	$(CARGO) build --release --locked --no-default-features -p tutti-capi -p tutti-cli -p tutti-bundle
+	$(CARGO) build --release --locked --no-default-features -p tutti-capi -p tutti-cli -p tutti-bundle -p tutti-nccl-tuner
 
 plugins:
 	$(CARGO) build --release --locked -p tutti-bundle
@@ -50,6 +50,7 @@ install: $(if $(FROM),,build)
 	ln -sf tutti "$$tree/bin/ucc_info"
 	install -D "$$built/libucc.so" "$$tree/lib/libucc.so.1"
 	ln -sf libucc.so.1 "$$tree/lib/libucc.so"
+	install -D "$$built/libnccl_tuner_tutti.so" "$$tree/lib/libnccl-tuner-tutti.so"
 	$(call name_plugins,$$built/libbundle.so,$$tree/lib/tutti,extra)
 	install -D -m 644 -t "$$tree/include" core/capi/include/tutti.h plugins/abi/include/tutti_plugin.h
 	install -D -m 644 -t "$$tree/include/ucc/api" core/capi/include/ucc/api/*.h

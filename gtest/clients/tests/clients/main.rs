@@ -7,6 +7,7 @@ mod faults;
 mod headers;
 mod install;
 mod library;
+mod nccl_tuner;
 mod open_mpi;
 mod plugins;
 mod support;
