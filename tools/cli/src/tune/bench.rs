@@ -45,6 +45,8 @@ pub struct Bench<'a> {
     team: &'a Team,
     shape: TeamShape,
     buffers: [Vec<f32>; 2],
+    /// Whether each call is timed alone, on input that has just been written.
+    rewrites: bool,
     began: Instant,
     /// The seconds of the budget, and those of it that are left. Both are the same on all ranks.
     budget: f64,
@@ -60,7 +62,7 @@ struct Field<'a, 'b> {
 }
 
 impl<'a> Bench<'a> {
-    pub fn new(team: &'a Team, points: &[Point], budget: Duration) -> Result<Self> {
+    pub fn new(team: &'a Team, points: &[Point], budget: Duration, rewrites: bool) -> Result<Self> {
         let len = (points.iter().map(|point| point.bytes).max().unwrap_or(0) + PAGE) / ELEMENT;
         let mut buffers = [Vec::new(), Vec::new()];
         for buffer in &mut buffers {
@@ -71,7 +73,7 @@ impl<'a> Bench<'a> {
         }
         let (shape, mut budget) = (team.outlook()?.shape, [budget.as_secs_f64()]);
         team.allreduce(InPlace, &mut budget, ReduceOp::Min).run()?;
-        Ok(Self { team, shape, buffers, began: Instant::now(), budget: budget[0], left: budget[0] })
+        Ok(Self { team, shape, buffers, rewrites, began: Instant::now(), budget: budget[0], left: budget[0] })
     }
 
     pub fn shape(&self) -> TeamShape {
@@ -198,24 +200,48 @@ impl Stopwatch for Field<'_, '_> {
             &mut buffer[start..][..self.point.bytes / ELEMENT]
         });
         let counts = vec![input.len() / team.size(); team.size()];
-        let mut run = |calls| {
-            let outcome = (0..calls).try_for_each(|_| call(team, kind, input, output, &counts));
-            outcome.with_context(|| format!("{kind} by {} failed", row.target))
+        let mut run = |calls: u32| -> tutti::Result<Duration> {
+            let (batches, in_a_row) = if bench.rewrites { (calls, 1) } else { (1, calls) };
+            let mut spent = Duration::ZERO;
+            for batch in 0..batches {
+                if bench.rewrites {
+                    source(team, kind, input, output).fill(batch as f32 + 1.0);
+                }
+                bench.team.barrier().run()?;
+                let began = Instant::now();
+                (0..in_a_row).try_for_each(|_| call(team, kind, input, output, &counts))?;
+                spent += began.elapsed();
+            }
+            Ok(spent)
         };
         // The rival before has left the caches as they suit it.
-        run(1 + calls / 8)?;
-        bench.team.barrier().run()?;
-        let began = Instant::now();
-        run(calls)?;
-        let mut slowest =
-            [began.elapsed().as_secs_f64() / f64::from(calls), bench.began.elapsed().as_secs_f64()];
+        let spent = run(1 + calls / 8).and_then(|_| run(calls));
+        let spent = spent.with_context(|| format!("{kind} by {} failed", row.target))?;
+        let mut slowest = [spent.as_secs_f64() / f64::from(calls), bench.began.elapsed().as_secs_f64()];
         bench.team.allreduce(InPlace, &mut slowest, ReduceOp::Max).run()?;
         bench.left = bench.budget - slowest[1];
         Ok(Some(slowest[0]))
     }
 
+    fn renew(&mut self, rival: usize) -> Result<()> {
+        let (row, team) = &mut self.rivals[rival];
+        *team = self.bench.team.following(if rival == 0 { Vec::new() } else { vec![row.clone()] })?;
+        Ok(())
+    }
+
     fn sample_length(&self) -> f64 {
         self.sample_length
+    }
+}
+
+/// What this rank sends from in a [`call`].
+fn source<'a>(team: &Team, kind: CollType, input: &'a mut [f32], output: &'a mut [f32]) -> &'a mut [f32] {
+    let block = input.len() / team.size();
+    match kind {
+        CollType::Bcast | CollType::Scatter if team.rank() > 0 => &mut [],
+        CollType::Bcast => output,
+        CollType::Allgather | CollType::Allgatherv | CollType::Gather => &mut input[..block],
+        _ => input,
     }
 }
 

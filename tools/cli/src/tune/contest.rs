@@ -23,6 +23,9 @@ pub trait Stopwatch {
     /// The seconds that each of so many calls in a row takes, or `None` once the budget is spent.
     fn time(&mut self, rival: usize, calls: u32) -> Result<Option<f64>>;
 
+    /// Sets a rival up anew. Where its state lies in memory is luck that lasts, and has to show as noise.
+    fn renew(&mut self, rival: usize) -> Result<()>;
+
     /// The seconds that a sample should last.
     fn sample_length(&self) -> f64;
 }
@@ -91,7 +94,9 @@ pub fn finale(watch: &mut impl Stopwatch, usual: usize, champion: Timed) -> Resu
     let mut samples = [Vec::new(), Vec::new()];
     for pair in 0..PAIRS {
         for side in [pair % 2, 1 - pair % 2] {
-            let Some(seconds) = watch.time([usual, champion.rival][side], calls)? else { return Ok(None) };
+            let rival = [usual, champion.rival][side];
+            watch.renew(rival)?;
+            let Some(seconds) = watch.time(rival, calls)? else { return Ok(None) };
             samples[side].push(seconds);
         }
     }
@@ -129,6 +134,10 @@ mod tests {
             let blur =
                 hiccup * (1.0 + self.noise * self.random.f64()) * self.drift.powi(self.taken.len() as i32);
             Ok((self.taken.len() <= self.budget).then(|| self.seconds[rival] * blur))
+        }
+
+        fn renew(&mut self, _: usize) -> Result<()> {
+            Ok(())
         }
 
         fn sample_length(&self) -> f64 {

@@ -58,6 +58,9 @@ pub struct Flags {
     /// The factor between sizes.
     #[arg(short = 'f', long, default_value_t = 2, value_parser = value_parser!(u32).range(2..=1024))]
     stepfactor: u32,
+    /// Time each call alone, on input that has just been written [default: back to back, as in `tutti perf`].
+    #[arg(long)]
+    rewrite: bool,
     /// Start this many ranks on this host [default: the launcher's, or else 2].
     #[arg(long, value_parser = value_parser!(u32).range(2..=MAX_LOCAL_RANKS))]
     ranks: Option<u32>,
@@ -145,7 +148,7 @@ fn tune(team: &Team, flags: &Flags, points: &[Point]) -> Result<ExitCode> {
         return Ok(ExitCode::FAILURE);
     }
 
-    let mut bench = Bench::new(team, points, flags.budget)?;
+    let mut bench = Bench::new(team, points, flags.budget, flags.rewrite)?;
     let mut report =
         Report::begin(output.is_some(), bench.shape(), points.len(), Config::read(None).tuner())?;
     let mut findings = Vec::new();

@@ -100,7 +100,8 @@ rows.csv: 12 row(s) with digest "
 #[test]
 fn tune_writes_a_file_that_passes_the_check() {
     let directory = directory("old");
-    let arguments = "tune gather,fanin --ranks 3 --no-bind -b 12K -e 12K -o rows.csv --force --budget 600";
+    let arguments =
+        "tune gather,fanin --ranks 3 --no-bind -b 12K -e 12K -o rows.csv --force --budget 600 --rewrite";
     let outcome = run_in(&directory, arguments).succeeded();
     let rows = outcome.rows();
     assert_eq!(
