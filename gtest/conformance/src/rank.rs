@@ -80,8 +80,12 @@ impl Rank<'_> {
             let is_subject = transport.ends_with(&format!("tl/{}", self.setup.manifest.name))
                 && forced.is_none_or(|info| info.name == algorithm);
             let is_alone = transport.ends_with("tl/self") && line.contains("rank 0 of 1,");
+            let is_beyond_it = line.contains("a generic type")
+                || self.setup.manifest.algorithms.iter().all(|info| info.collective != call.kind);
+            let is_partner =
+                self.setup.partner.is_some_and(|name| transport.ends_with(&format!("tl/{name}")));
             assert!(
-                is_subject || is_alone,
+                is_subject || is_alone || is_partner && is_beyond_it,
                 "{forced:?} of tl/{} did not run: {line}",
                 self.setup.manifest.name
             );

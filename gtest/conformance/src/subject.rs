@@ -12,13 +12,21 @@ pub struct Subject {
     variables: BTreeMap<String, String>,
     components: Vec<&'static Entry>,
     pub(crate) rounds_once_up_to: usize,
+    partner: Option<&'static str>,
 }
 
 impl Subject {
     /// The registered TL of this name.
     pub fn new(name: &'static str) -> Self {
         let components = registry::components().iter().collect();
-        Self { name, label: name, variables: BTreeMap::new(), components, rounds_once_up_to: 256 }
+        Self {
+            name,
+            label: name,
+            variables: BTreeMap::new(),
+            components,
+            rounds_once_up_to: 256,
+            partner: None,
+        }
     }
 
     /// Sets a variable, such as `UCC_TL_TCP_IFACE`, in every job.
@@ -42,6 +50,12 @@ impl Subject {
         Self { rounds_once_up_to: bytes, ..self }
     }
 
+    /// Lets the TL `partner` run the collectives that this one has no algorithm for, and the
+    /// reductions of generic types. Every other call must still go to this one.
+    pub fn beside(self, partner: &'static str) -> Self {
+        Self { partner: Some(partner), ..self }
+    }
+
     pub(crate) fn manifest(&self) -> &'static Manifest {
         let is_it = |entry: &&&Entry| entry.kind() == Kind::Tl && entry.manifest.name == self.name;
         let entry = self.components.iter().find(is_it);
@@ -50,19 +64,20 @@ impl Subject {
 
     /// A set-up with its defaults, in which no other TL can stand in for it.
     pub(crate) fn setup(&self) -> Setup {
+        let transports: Vec<_> = ["self", self.name].into_iter().chain(self.partner).collect();
         let is_wanted = |entry: &&Entry| match entry.kind() {
             Kind::Cl => entry.manifest.name == "basic",
-            Kind::Tl => [self.name, "self"].contains(&entry.manifest.name),
+            Kind::Tl => transports.contains(&entry.manifest.name),
             Kind::Mc | Kind::Ec => entry.manifest.name == "cpu",
         };
         // Crowding changes the defaults, and so must not depend on the machine.
         let mut variables: BTreeMap<_, _> =
             [("UCC_CROWDED", "y"), ("UCC_COLL_TRACE", "diag")].map(|(n, v)| (n.into(), v.into())).into();
         // A TL that is costly to open may stay closed unless it is named.
-        variables.insert("UCC_TLS".into(), format!("self,{}", self.name));
+        variables.insert("UCC_TLS".into(), transports.join(","));
         variables.extend(self.variables.clone());
         let components = self.components.iter().copied().filter(is_wanted).collect();
-        Setup { manifest: self.manifest(), variables, components, forced: Vec::new() }
+        Setup { manifest: self.manifest(), variables, components, forced: Vec::new(), partner: self.partner }
     }
 }
 
@@ -74,6 +89,8 @@ pub struct Setup {
     pub variables: BTreeMap<String, String>,
     pub components: Vec<&'static Entry>,
     pub forced: Vec<AlgorithmInfo>,
+    /// See [`Subject::beside`].
+    pub partner: Option<&'static str>,
 }
 
 impl Setup {
