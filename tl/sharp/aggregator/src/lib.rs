@@ -1,0 +1,26 @@
+//! The aggregator behind `tl/sharp`, and the protocol that it speaks.
+//!
+//! Aggregators form trees. A *child* is a rank or a lower aggregator, and keeps one [`Uplink`] to
+//! its *parent* for all teams. A *flow* is one stripe of one call on its way through one tree:
+//!
+//! 1. Each rank opens it. An aggregator that has heard from all the ranks below it opens it with its
+//!    parent, up to the *apex*, the lowest one that has the whole team below it.
+//! 2. Grants come down, and data goes up within them. A short stripe goes early, without a grant.
+//! 3. Each aggregator combines its children's data. The apex sends the result down, and then `Done`.
+//!
+//! Only granted and early data is ever sent, so an aggregator never stops reading a connection, and
+//! no flow waits behind another team's. Both ends are always of one version: none of this is a
+//! stable interface.
+
+mod connection;
+mod key;
+pub mod message;
+mod server;
+#[allow(unsafe_code)]
+mod socket;
+mod uplink;
+
+pub use connection::{Connection, malformed};
+pub use key::Key;
+pub use server::{Limits, Statistics, serve};
+pub use uplink::Uplink;

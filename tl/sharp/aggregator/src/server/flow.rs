@@ -1,0 +1,285 @@
+//! One stripe of one call in one aggregator: who takes part, and how their data is combined.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use smallvec::SmallVec;
+use tutti_component::{CallName, Executor, Rank, Reduction, Result, Store, bail};
+
+use super::memory::{Heap, Lease, Piece};
+use super::peers::{Peers, Token};
+use crate::connection::malformed;
+use crate::message::{Data, Handle, Message, Open, overlap};
+
+/// A team as one of its trees sees it here.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct TeamKey {
+    pub team: u64,
+    pub tree: u8,
+    /// Tells the levels apart, should this aggregator be at two of them under different names.
+    pub parent: Option<Token>,
+}
+
+/// One child's part in a flow.
+pub struct Seat {
+    pub child: Token,
+    pub open: Open,
+    received: u64,
+    pieces: VecDeque<Piece>,
+}
+
+/// Offsets only rise, and `descended <= combined <= allowed`.
+pub struct Flow {
+    /// Also its handle with the parent.
+    pub id: Handle,
+    pub team: TeamKey,
+    /// Never empty. In the order of their lowest ranks once all are there.
+    pub seats: Vec<Seat>,
+    /// A rank that told its history, with that history.
+    witness: Option<(Rank, u16)>,
+    present: usize,
+    /// Where it goes on to, once all seats are taken, unless this is its apex.
+    pub above: Option<Token>,
+    pub went_early: bool,
+    /// How far the parent has granted, and how far the children have been.
+    pub allowed: u64,
+    pub granted: u64,
+    combined: u64,
+    descended: u64,
+    /// For what has been granted and has not descended. A flow whose seats are all early has none.
+    pub lease: Option<Lease>,
+}
+
+impl Seat {
+    pub fn new(child: Token, open: Open) -> Self {
+        Self { child, received: open.stripe.start, open, pieces: VecDeque::new() }
+    }
+
+    pub fn address(&self) -> (Token, Handle) {
+        (self.child, self.open.handle)
+    }
+
+    pub fn early_bytes(&self) -> u64 {
+        if self.open.is_early { self.open.stripe_len() } else { 0 }
+    }
+
+    fn take(&mut self, len: usize) -> Piece {
+        let first = self.pieces.pop_front().expect("every seat has a piece");
+        if first.len > len {
+            self.pieces.push_front(first.slice(len, first.len - len));
+        }
+        first.slice(0, len)
+    }
+}
+
+impl Flow {
+    /// A flow that `join` must give its first seat.
+    pub fn new(id: Handle, team: TeamKey, start: u64) -> Self {
+        Self {
+            id,
+            team,
+            seats: Vec::new(),
+            witness: None,
+            present: 0,
+            above: None,
+            went_early: false,
+            allowed: start,
+            granted: start,
+            combined: start,
+            descended: start,
+            lease: None,
+        }
+    }
+
+    /// What all seats agree on.
+    pub fn terms(&self) -> &Open {
+        &self.seats[0].open
+    }
+
+    /// Seats a child, even one that then turns out to disagree with the others.
+    pub fn join(&mut self, seat: Seat) -> Result<()> {
+        self.present += seat.open.ranks.len();
+        self.seats.push(seat);
+        let (first, new) = (&self.seats[0].open, &self.seats[self.seats.len() - 1].open);
+        let (rank, history) = (new.ranks[0], new.name.history);
+        if new.call != first.call {
+            let (other, theirs) = (first.ranks[0], first.call);
+            bail!(
+                InvalidParam,
+                "mismatched calls: rank {other} called {theirs}, but rank {rank} called {}",
+                new.call
+            );
+        } else if (&new.stripe, &new.counts) != (&first.stripe, &first.counts)
+            || self.present > first.counts[0] as usize
+        {
+            bail!(InvalidParam, "ranks {} and {rank} disagree on the aggregators", first.ranks[0]);
+        }
+        match self.witness {
+            Some((other, theirs)) if history != 0 && history != theirs => {
+                bail!(
+                    InvalidParam,
+                    "mismatched calls: ranks {other} and {rank} differ in their previous call"
+                )
+            }
+            None if history != 0 => self.witness = Some((rank, history)),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.present == self.terms().counts[0] as usize
+    }
+
+    pub fn is_all_early(&self) -> bool {
+        self.seats.iter().all(|seat| seat.open.is_early)
+    }
+
+    pub fn has_descended(&self) -> bool {
+        self.descended == self.terms().stripe.end
+    }
+
+    /// Fixes the order of a full flow, and opens it with the parent unless this is its apex.
+    pub fn start(&mut self, peers: &mut Peers) -> Result<()> {
+        self.seats.sort_by_key(|seat| seat.open.ranks[0]);
+        let mut ranks: Vec<_> = self.seats.iter().flat_map(|seat| &seat.open.ranks).copied().collect();
+        ranks.sort_unstable();
+        if let Some(twice) = ranks.windows(2).find(|pair| pair[0] == pair[1]) {
+            bail!(InvalidParam, "rank {} entered the call twice", twice[0]);
+        }
+        let &Open { team, name, tree, call, ref stripe, ref counts, .. } = self.terms();
+        let (stripe, counts) = (stripe.clone(), counts[1..].to_vec());
+        if counts.is_empty() {
+            self.allowed = stripe.end;
+            return Ok(());
+        }
+        let Some(parent) = self.team.parent.and_then(|parent| peers.parent(parent)) else {
+            bail!(InvalidParam, "the call needs a level above the root of the tree");
+        };
+        let is_early = self.is_all_early() && parent.take_early(stripe.end - stripe.start);
+        (self.above, self.went_early) = (self.team.parent, is_early);
+        if is_early {
+            self.allowed = stripe.end;
+        }
+        let name = CallName { history: self.witness.map_or(0, |(_, history)| history), ..name };
+        let handle = self.id;
+        let open = Open {
+            handle,
+            team,
+            name,
+            tree,
+            call,
+            stripe,
+            counts,
+            ranks,
+            is_from_aggregator: true,
+            is_early,
+        };
+        self.above.inspect(|&parent| peers.send(parent, &Message::Open(open)));
+        Ok(())
+    }
+
+    /// Queues a child's piece, which must be the next one and within what it may send.
+    pub fn receive(&mut self, child: Token, data: Data, piece: Piece) -> Result<()> {
+        let seat = self.seats.iter_mut().find(|seat| seat.address() == (child, data.handle));
+        let Seat { open, received, pieces, .. } = seat.ok_or_else(malformed)?;
+        let limit = if open.is_early { open.stripe.end } else { self.granted };
+        if data.offset != *received
+            || data.len as u64 > limit - *received
+            || !is_whole(open, data)
+            || data.is_hollow == open.ranks.iter().any(|&rank| open.call.is_given_by(rank))
+        {
+            return Err(malformed());
+        }
+        *received += data.len as u64;
+        pieces.push_back(piece);
+        Ok(())
+    }
+
+    /// Combines what has come from all children, and sends it on.
+    pub fn advance(&mut self, executor: &dyn Executor, heap: &Rc<Heap>, peers: &mut Peers) -> Result<()> {
+        loop {
+            let room = usize::try_from(self.allowed - self.combined).unwrap_or(usize::MAX);
+            let shortest =
+                self.seats.iter().try_fold(room, |len, seat| Some(len.min(seat.pieces.front()?.len)));
+            let Some(len @ 1..) = shortest else { return Ok(()) };
+            let piece = self.combine(len, executor, heap)?;
+            match self.above {
+                Some(parent) => peers.send_piece((parent, self.id), self.combined, piece, None),
+                None => self.descend(piece, peers),
+            }
+            self.combined += len as u64;
+        }
+    }
+
+    fn combine(&mut self, len: usize, executor: &dyn Executor, heap: &Rc<Heap>) -> Result<Piece> {
+        let taken = self.seats.iter_mut().map(|seat| seat.take(len));
+        let mut inputs: SmallVec<[_; 8]> = taken.filter(|piece| !piece.is_hollow()).collect();
+        if inputs.len() < 2 {
+            return Ok(inputs.pop().unwrap_or(Piece::hollow(len)));
+        }
+        let call = self.terms().call;
+        let (scalar, op) = call.elements().ok_or_else(malformed)?;
+        let sources: SmallVec<[_; 8]> = inputs.iter().map(|piece| piece.body).collect();
+        let (result, divisor) =
+            (Piece::allocate(heap, len)?, if self.above.is_some() { 1 } else { call.size });
+        let (dst, datatype) = (result.body, &scalar.into());
+        executor.reduce(&Reduction {
+            dst,
+            sources: &sources,
+            datatype,
+            op,
+            divisor,
+            store: Store::Cached,
+        })?;
+        Ok(result)
+    }
+
+    /// Passes on a piece of the result from the parent.
+    pub fn relay(&mut self, data: Data, piece: Piece, peers: &mut Peers) -> Result<()> {
+        if data.offset != self.descended || data.len as u64 > self.combined - self.descended {
+            return Err(malformed());
+        }
+        self.descend(piece, peers);
+        Ok(())
+    }
+
+    /// Gives each child what it needs of a piece of the result. The lease on it lasts until all of
+    /// that is written, so a child that does not read holds back its own team and no other.
+    fn descend(&mut self, piece: Piece, peers: &mut Peers) {
+        let range = self.descended..self.descended + piece.len as u64;
+        self.descended = range.end;
+        let lease = self.lease.as_mut().map(|lease| Rc::new(lease.split_off(piece.len as u64)));
+        for seat @ Seat { open, .. } in &self.seats {
+            let mut parts = open.ranks.iter().map(|&rank| overlap(&open.call.output_of(rank), &range));
+            let (offset, part) = match parts.find(|part| !part.is_empty()) {
+                Some(_) if open.is_from_aggregator => (range.start, piece.clone()),
+                None if open.is_from_aggregator => (range.start, Piece::hollow(piece.len)),
+                Some(part) => {
+                    let (skipped, len) = (part.start - range.start, part.end - part.start);
+                    (part.start, piece.slice(skipped as usize, len as usize))
+                }
+                None => continue,
+            };
+            peers.send_piece(seat.address(), offset, part, lease.clone());
+        }
+    }
+
+    /// Lets the children send `len` more bytes.
+    pub fn grant(&mut self, len: u64, peers: &mut Peers) {
+        self.granted += len;
+        self.lease.iter_mut().for_each(|lease| lease.grow(len));
+        for seat in self.seats.iter().filter(|seat| !seat.open.is_early) {
+            peers.send(seat.child, &Message::Grant { handle: seat.open.handle, end: self.granted });
+        }
+    }
+
+    /// The bytes of memory that each granted byte may need: a copy from each child, and the result.
+    pub fn weight(&self) -> u64 {
+        self.seats.len() as u64 + 1
+    }
+}
+
+fn is_whole(open: &Open, data: Data) -> bool {
+    open.call.elements().is_some_and(|(scalar, _)| data.len.is_multiple_of(scalar.size()))
+}

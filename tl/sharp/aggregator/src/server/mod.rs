@@ -1,0 +1,328 @@
+//! The aggregator: one thread that sleeps until a socket is ready.
+
+mod flow;
+mod flows;
+mod grants;
+mod lobby;
+mod memory;
+mod peers;
+
+use std::io::ErrorKind;
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::buffer::spare_capacity;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::Errno;
+use tutti_component::{Error, Executor, Result, bail};
+
+use crate::connection::malformed;
+use crate::message::{MAX_LEVELS, Message};
+use crate::socket::os_error;
+use crate::{Connection, Key, Uplink, key};
+use flows::{Flows, MAX_FLOWS};
+use lobby::Lobby;
+use memory::Piece;
+use peers::{Child, Peer, Peers, Role, Standing, Token};
+
+const LISTENER: Token = 0;
+/// The time between looks at what no socket announces: normally, and while a parent is being dialed.
+const TICK: Duration = Duration::from_millis(100);
+const DIALING_TICK: Duration = Duration::from_millis(2);
+/// More messages than a child that keeps to the protocol can leave unread.
+const MAX_BACKLOG: usize = 8 * MAX_FLOWS;
+
+/// What bounds an aggregator's memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The bytes that all teams' granted data may take.
+    pub memory: u64,
+    /// The bytes of its vectors that one team may have in flight.
+    pub window: u64,
+}
+
+/// What an aggregator has done, and holds.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Statistics {
+    /// The flows that it has completed.
+    pub completed: u64,
+    /// Those that are open.
+    pub open: usize,
+    /// The data bytes that it has received, from children and parents.
+    pub received: u64,
+    /// The most data bytes that it has held at once.
+    pub peak_memory: usize,
+}
+
+/// Serves the callers of `listener` that have `key`, for as long as `goes_on`, which it asks at
+/// least ten times a second. `executor` must be one of host memory.
+pub fn serve(
+    listener: TcpListener,
+    key: Key,
+    executor: Arc<dyn Executor>,
+    limits: Limits,
+    mut goes_on: impl FnMut(Statistics) -> bool,
+) -> Result<()> {
+    listener.set_nonblocking(true).map_err(os_error)?;
+    // A whole job calls at once. The kernel lowers this to net.core.somaxconn.
+    rustix::net::listen(&listener, i32::MAX).map_err(os_error)?;
+    let mut server = Server {
+        poller: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(os_error)?,
+        listener,
+        is_listening: false,
+        key,
+        identity: u64::from_ne_bytes(key::random()?),
+        lobby: Lobby::default(),
+        peers: Peers::default(),
+        flows: Flows::new(executor, limits),
+        last_token: LISTENER,
+        next_tick: Instant::now(),
+        received: 0,
+    };
+    let mut events = Vec::with_capacity(256);
+    while goes_on(server.statistics()) {
+        let nap = server.next_tick.saturating_duration_since(Instant::now());
+        let nap = Timespec { tv_sec: 0, tv_nsec: nap.subsec_nanos().into() };
+        match epoll::wait(&server.poller, spare_capacity(&mut events), Some(&nap)) {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(errno) => return Err(os_error(errno)),
+        }
+        events.drain(..).for_each(|event| server.attend(event.data.u64()));
+        if Instant::now() >= server.next_tick {
+            server.tick();
+        }
+        server.flush();
+    }
+    Ok(())
+}
+
+struct Server {
+    poller: OwnedFd,
+    listener: TcpListener,
+    is_listening: bool,
+    key: Key,
+    identity: u64,
+    lobby: Lobby,
+    peers: Peers,
+    flows: Flows,
+    last_token: Token,
+    next_tick: Instant,
+    received: u64,
+}
+
+impl Server {
+    fn statistics(&self) -> Statistics {
+        let (completed, open) = (self.flows.completed, self.flows.count());
+        Statistics { completed, open, received: self.received, peak_memory: self.flows.heap.peak.get() }
+    }
+
+    fn new_token(&mut self) -> Token {
+        self.last_token += 1;
+        self.last_token
+    }
+
+    fn attend(&mut self, token: Token) {
+        if token == LISTENER {
+            self.accept();
+        } else if let Some(stream) = self.lobby.hear(token, &self.key) {
+            self.admit(token, stream);
+        } else if let Err(error) = self.read(token) {
+            self.lose(token, error);
+        }
+    }
+
+    fn accept(&mut self) {
+        // Callers that are seated get their turn before these can push them out.
+        for _ in 0..lobby::SEATS / 4 {
+            match self.listener.accept() {
+                Ok((stream, _)) => {
+                    let token = self.new_token();
+                    if epoll::add(&self.poller, &stream, EventData::new_u64(token), EventFlags::IN).is_ok() {
+                        _ = self.lobby.seat(token, stream);
+                    }
+                }
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => return,
+                Err(cause) if cause.kind() == ErrorKind::ConnectionAborted => {}
+                Err(_) if self.lobby.drop_oldest() => return,
+                Err(cause) => {
+                    // The caller stays in the backlog, and would wake this thread without end.
+                    tracing::warn!("cannot accept a connection: {cause}");
+                    self.is_listening = epoll::delete(&self.poller, &self.listener).is_err();
+                    return;
+                }
+            }
+        }
+    }
+
+    fn admit(&mut self, token: Token, stream: TcpStream) {
+        let Ok(name) = stream.peer_addr().map(|address| address.to_string()) else { return };
+        tracing::info!("admitted {name}");
+        let connection = Connection::new(Some(stream));
+        let child = Child { connection, name, standing: Standing::New, flows: 0, early_bytes: 0 };
+        self.peers.all.insert(token, Peer::new(Role::Child(child), Some(false)));
+    }
+
+    fn read(&mut self, token: Token) -> Result<()> {
+        self.peers.touch(token).into_iter().for_each(Connection::begin_turn);
+        while let Some(peer) = self.peers.all.get_mut(&token) {
+            if let Some((data, piece)) = peer.arriving.take() {
+                if !peer.connection().receive_body(piece.body)? {
+                    peer.arriving = Some((data, piece));
+                    break;
+                }
+                self.received += piece.body.len() as u64;
+                self.flows.take_piece(token, data, piece, &mut self.peers)?;
+                continue;
+            }
+            let (message, standing) = match &mut peer.role {
+                Role::Child(child) => (child.connection.receive()?, Some(child.standing)),
+                Role::Parent(uplink) => (uplink.receive()?, None),
+            };
+            let Some(message) = message else { break };
+            match (message, standing) {
+                (_, Some(Standing::Detached)) => {}
+                (Message::Data(data), _) if data.is_hollow => {
+                    peer.arriving = Some((data, Piece::hollow(data.len)))
+                }
+                (Message::Data(data), _) => {
+                    peer.arriving = Some((data, Piece::allocate(&self.flows.heap, data.len)?))
+                }
+                (Message::Ping, Some(_)) => self.peers.send(token, &Message::Pong),
+                (Message::Attach { caller, path, timeout_ms }, Some(Standing::New)) => {
+                    if let (Some(caller), Role::Child(child)) = (caller, &mut peer.role) {
+                        child.name = format!("aggregator {caller}");
+                    }
+                    self.attach(token, &path, Duration::from_millis(timeout_ms.into()))?;
+                }
+                (message, Some(_)) => self.flows.hear_child(token, message, &mut self.peers)?,
+                (message, None) => self.flows.hear_parent(token, message, &mut self.peers)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds a child its way up. All children with the same way share one connection.
+    fn attach(&mut self, child: Token, path: &[String], timeout: Duration) -> Result<()> {
+        let (own, above) = path.split_first().filter(|_| path.len() <= MAX_LEVELS).ok_or_else(malformed)?;
+        if above.is_empty() {
+            self.tell(child, Standing::Attached(None), Some(Message::Attached { root: self.identity }));
+            return Ok(());
+        }
+        let known = self.peers.parents().find(|(_, uplink)| uplink.path() == above).map(|(token, _)| token);
+        let parent = match known {
+            Some(parent) => parent,
+            None => {
+                let uplink = Uplink::dial(Some(own.clone()), above.into(), &self.key, timeout)?;
+                let parent = self.new_token();
+                self.peers.all.insert(parent, Peer::new(Role::Parent(uplink), None));
+                parent
+            }
+        };
+        self.tell(child, Standing::Waiting(parent), None);
+        self.next_tick = Instant::now();
+        Ok(())
+    }
+
+    fn tell(&mut self, token: Token, standing: Standing, message: Option<Message>) {
+        self.peers.child(token).into_iter().for_each(|child| child.standing = standing);
+        message.inspect(|message| self.peers.send(token, message));
+    }
+
+    fn tick(&mut self) {
+        self.next_tick = Instant::now() + TICK;
+        self.lobby.drop_overdue();
+        if !self.is_listening {
+            let data = EventData::new_u64(LISTENER);
+            self.is_listening = epoll::add(&self.poller, &self.listener, data, EventFlags::IN).is_ok();
+        }
+        for parent in self.peers.parents().map(|(token, _)| token).collect::<Vec<_>>() {
+            if let Err(error) = self.look_after(parent) {
+                self.lose(parent, error);
+            }
+        }
+    }
+
+    /// Follows a parent's dial and its pulse, and lets it go when no child needs it.
+    fn look_after(&mut self, parent: Token) -> Result<()> {
+        let (children, now) = (self.peers.children_of(parent), Instant::now());
+        if children.is_empty() {
+            self.peers.all.remove(&parent);
+        }
+        let Some(uplink) = self.peers.parent(parent) else { return Ok(()) };
+        let Some(root) = uplink.root()? else {
+            self.next_tick = now + DIALING_TICK;
+            return Ok(());
+        };
+        self.read(parent)?;
+        self.write(parent)?;
+        self.peers.parent(parent).map_or(Ok(()), |uplink| uplink.check_pulse(now))?;
+        for child in children {
+            if self.peers.child(child).is_some_and(|child| child.standing == Standing::Waiting(parent)) {
+                self.tell(child, Standing::Attached(Some(parent)), Some(Message::Attached { root }));
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes until nothing is left that can go. Writing frees memory, which leads to more grants.
+    fn flush(&mut self) {
+        loop {
+            self.flows.hand_out_grants(&mut self.peers);
+            let due = self.peers.take_due();
+            if due.is_empty() {
+                return;
+            }
+            for token in due {
+                if let Err(error) = self.write(token) {
+                    self.lose(token, error);
+                }
+            }
+        }
+    }
+
+    fn write(&mut self, token: Token) -> Result<()> {
+        let Some(peer) = self.peers.all.get_mut(&token) else { return Ok(()) };
+        let (awaited_room, connection) = (peer.awaits_room, peer.connection());
+        connection.flush(|_| true)?;
+        if connection.backlog() > MAX_BACKLOG {
+            bail!(Failed, "it does not read");
+        }
+        let awaits_room = connection.backlog() > 0;
+        if let Some(stream) = connection.stream().filter(|_| awaited_room != Some(awaits_room)) {
+            let flags = if awaits_room { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+            match awaited_room {
+                Some(_) => epoll::modify(&self.poller, stream, EventData::new_u64(token), flags),
+                None => epoll::add(&self.poller, stream, EventData::new_u64(token), flags),
+            }
+            .map_err(os_error)?;
+            peer.awaits_room = Some(awaits_room);
+        }
+        Ok(())
+    }
+
+    /// Drops a connection, and fails all that depended on it.
+    fn lose(&mut self, token: Token, cause: Error) {
+        match self.peers.all.remove(&token).map(|peer| peer.role) {
+            Some(Role::Child(Child { name, .. })) => {
+                tracing::info!("dropped {name}: {cause}");
+                self.flows.lose_child(token, &name, &cause, &mut self.peers);
+            }
+            Some(Role::Parent(uplink)) => {
+                let error = uplink.blame(cause);
+                tracing::warn!("{error}");
+                self.flows.lose_parent(token, &error, &mut self.peers);
+                for child in self.peers.children_of(token) {
+                    self.tell(
+                        child,
+                        Standing::Detached,
+                        Some(Message::Detached { reason: error.to_string() }),
+                    );
+                }
+            }
+            None => {}
+        }
+    }
+}
