@@ -3,4 +3,5 @@
 
 #![forbid(unsafe_code)]
 
+use tutti_tl_sharp as _;
 use tutti_tl_ucp as _;

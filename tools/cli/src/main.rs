@@ -1,5 +1,6 @@
 //! The `tutti` command.
 
+mod aggregate;
 mod completions;
 mod explain;
 mod info;
@@ -31,6 +32,7 @@ enum Command {
     Explain(explain::Flags),
     Status(status::Flags),
     Completions(completions::Flags),
+    Aggregate(aggregate::Flags),
     #[command(hide = true)]
     Probe,
 }
@@ -47,6 +49,7 @@ fn main() -> ExitCode {
             Command::Explain(flags) => explain::main(&flags),
             Command::Status(flags) => status::main(&flags),
             Command::Completions(flags) => completions::main(&flags),
+            Command::Aggregate(flags) => aggregate::main(&flags),
             Command::Probe => probe::main(),
         },
     };

@@ -1,5 +1,6 @@
 //! The `tutti` command, run as a user runs it.
 
+mod aggregate;
 mod explain;
 mod failures;
 mod info;
