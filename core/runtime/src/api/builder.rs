@@ -63,7 +63,13 @@ impl Builder {
 
     /// [`world`] with these settings.
     pub fn world(&self) -> Result<Team> {
-        let mut channel = launch::meet(&Job::detect()?.unwrap_or_else(Job::alone), &self.config)?;
+        self.world_of(&Job::detect()?.unwrap_or_else(Job::alone))
+    }
+
+    /// The team of all ranks of `job`. It is no part of the stable API.
+    #[doc(hidden)]
+    pub fn world_of(&self, job: &Job) -> Result<Team> {
+        let mut channel = launch::meet(job, &self.config)?;
         Team::meet(self.config.clone(), &mut *channel, None)
     }
 

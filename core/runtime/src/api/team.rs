@@ -77,6 +77,12 @@ impl Team {
         self.raw.size() as usize
     }
 
+    /// The core's handle, which is valid while this team lives. It is no part of the stable API.
+    #[doc(hidden)]
+    pub fn raw(&self) -> raw::Team {
+        self.raw
+    }
+
     /// The team of the ranks that pass the same `color`, ordered by `key` and then by rank. It is
     /// a collective.
     pub fn split(&self, color: usize, key: usize) -> Result<Self> {

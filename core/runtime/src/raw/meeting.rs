@@ -74,6 +74,13 @@ pub(super) struct Meeting {
     failure: Option<Error>,
 }
 
+impl Meeting {
+    /// After a run, the slot of the contender that did it, unless the fallback did.
+    pub fn winner(&self) -> Option<usize> {
+        self.contenders.get(self.turn).filter(|_| !touches_host(&self.call.bare)).map(|choice| choice.slot)
+    }
+}
+
 /// An allreduce that combines `span` by bitwise or.
 fn combining(span: Span) -> Collective<'static> {
     let side = Side::new(span, MemoryType::Host);

@@ -13,6 +13,7 @@ mod context;
 mod graph;
 mod group;
 mod init;
+mod inspect;
 mod join;
 mod library;
 #[allow(unsafe_code)]
