@@ -8,6 +8,9 @@ PREFIX ?= /usr/local
 CARGO ?= cargo
 PYTHON ?= python3
 
+# The command answers to these programs' names. They stay out of bin, where they would hide the real ones.
+NCCL_TESTS = all_gather all_reduce alltoall alltoallv broadcast gather hypercube reduce reduce_scatter scatter sendrecv
+
 # Paths reach the shell through the environment, so that any character in them stays text.
 # make leaves a leading ~ to the shell, and not every shell expands it in an argument.
 home = $(if $(filter ~/%,$(firstword $1)),$(HOME)$(subst ^~,,^$1),$1)
@@ -48,6 +51,9 @@ test:
 install: $(if $(FROM),,build)
 	install -D "$$built/tutti" "$$tree/bin/tutti"
 	ln -sf tutti "$$tree/bin/ucc_info"
+	ln -sf tutti "$$tree/bin/ucc_perftest"
+	install -d "$$tree/libexec/nccl-tests"
+	for name in $(NCCL_TESTS); do ln -sf ../../bin/tutti "$$tree/libexec/nccl-tests/$${name}_perf" || exit; done
 	install -D "$$built/libucc.so" "$$tree/lib/libucc.so.1"
 	ln -sf libucc.so.1 "$$tree/lib/libucc.so"
 	install -D "$$built/libnccl_tuner_tutti.so" "$$tree/lib/libnccl-tuner-tutti.so"
@@ -58,6 +64,7 @@ install: $(if $(FROM),,build)
 	install -D -m 644 -t "$$tree/lib/cmake/ucc" core/capi/package/*.cmake
 	install -D -m 644 -t "$$tree/share/doc/tutti" LICENSE README.md
 	install -D -m 644 -t "$$tree/share/doc/tutti/docs" docs/*.md
+	install -D -m 644 -t "$$tree/share/doc/tutti/docs/images" docs/images/*
 	$(call complete,bash,bash-completion/completions/tutti)
 	$(call complete,zsh,zsh/site-functions/_tutti)
 	$(call complete,fish,fish/vendor_completions.d/tutti.fish)

@@ -7,7 +7,6 @@ use anyhow::{Result, ensure};
 use clap::builder::BoolishValueParser;
 use clap::{Args, value_parser};
 use serde::Serialize;
-use strum::VariantArray;
 use tutti::launch::MAX_RANKS;
 use tutti::select::{Explanation, Selection};
 use tutti::settings::Config;
@@ -34,7 +33,7 @@ pub struct Flags {
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
     nodes: u32,
     /// Where the buffers live.
-    #[arg(long, default_value = "host", value_parser = memory)]
+    #[arg(long, default_value = "host", value_parser = words::memory)]
     memory: MemoryType,
     /// Whether a node's ranks outnumber its cores [default: as on this machine].
     #[arg(long, value_name = "y|n", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
@@ -45,10 +44,6 @@ pub struct Flags {
     /// Print JSON.
     #[arg(long)]
     json: bool,
-}
-
-fn memory(text: &str) -> Result<MemoryType, String> {
-    text.parse().map_err(|_| format!("the memory types are {}", words::listed(MemoryType::VARIANTS)))
 }
 
 fn capabilities(text: &str) -> Result<(String, Capabilities), String> {

@@ -4,8 +4,11 @@ mod aggregate;
 mod completions;
 mod explain;
 mod info;
+mod output;
+mod p2p;
 mod perf;
 mod probe;
+mod rig;
 mod run;
 mod status;
 mod tune;
@@ -26,7 +29,8 @@ use serde::Serialize;
 #[command(name = "tutti", version)]
 enum Command {
     Run(run::Flags),
-    Perf(perf::Flags),
+    Perf(Box<perf::Invocation>),
+    P2p(p2p::Flags),
     Tune(tune::Flags),
     Info(info::Flags),
     Explain(explain::Flags),
@@ -41,9 +45,12 @@ fn main() -> ExitCode {
     let name = std::env::args_os().next().unwrap_or_default();
     let outcome = match Path::new(&name).file_name().and_then(OsStr::to_str) {
         Some("ucc_info") => ucc_info::main(&Parser::parse()),
+        Some("ucc_perftest") => perf::ucc_perftest::main(&Parser::parse()),
+        Some(name) if perf::NCCL_TESTS.contains(&name) => perf::as_nccl_test(name),
         _ => match Command::parse() {
             Command::Run(flags) => run::main(&flags),
             Command::Perf(flags) => perf::main(&flags),
+            Command::P2p(flags) => p2p::main(&flags),
             Command::Tune(flags) => tune::main(&flags),
             Command::Info(flags) => info::main(&flags),
             Command::Explain(flags) => explain::main(&flags),

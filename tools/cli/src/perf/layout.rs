@@ -1,18 +1,87 @@
-//! What each collective takes and gives on one rank, and nccl-tests' rules for sizes.
+//! What each test takes and gives on one rank, and nccl-tests' rules for sizes.
+
+use std::fmt;
 
 use tutti_component::CollType::{self, *};
 
-use super::Case;
+use crate::rig::Source;
+use crate::words;
 
-/// Whose values a block holds.
-#[derive(Clone, Copy)]
-pub enum Source {
-    Rank(usize),
-    /// Those of all ranks, combined.
-    Reduced,
+#[derive(Clone, Copy, PartialEq)]
+pub enum Test {
+    Collective(CollType),
+    /// Each rank sends to the next.
+    SendRecv,
+    /// An allgather that is written out as exchanges between pairs.
+    Hypercube,
 }
 
-/// A block of [`Case::count`] elements: the one with this index in its source's input.
+impl Test {
+    pub fn named(text: &str) -> Result<Self, String> {
+        match &*text.to_ascii_lowercase() {
+            "sendrecv" => Ok(Self::SendRecv),
+            "hypercube" => Ok(Self::Hypercube),
+            _ => {
+                words::collective(text).map(Self::Collective).map_err(|known| known + ", sendrecv, hypercube")
+            }
+        }
+    }
+
+    /// The collective that it calls.
+    pub fn kind(self) -> CollType {
+        match self {
+            Self::Collective(kind) => kind,
+            Self::SendRecv => Alltoallv,
+            Self::Hypercube => Allgather,
+        }
+    }
+
+    fn is_one_block(self) -> bool {
+        matches!(self, Self::Collective(Allreduce | Reduce | Bcast) | Self::SendRecv)
+    }
+
+    /// The blocks in the whole vector.
+    pub fn blocks(self, ranks: usize) -> usize {
+        if self.is_one_block() { 1 } else { ranks }
+    }
+
+    /// The elements in a block, for a vector of about `bytes`. A rank's share is a multiple of 16 bytes.
+    pub fn count(self, bytes: usize, width: usize, ranks: usize) -> usize {
+        if self.is_one_block() { bytes / width } else { bytes / ranks / 16 * 16 / width }
+    }
+
+    /// The size by which the library selects who runs its first call.
+    pub fn selection_bytes(self, block_bytes: usize, ranks: usize) -> usize {
+        match self {
+            Self::Collective(ReduceScatter) => block_bytes,
+            Self::Hypercube => block_bytes * ranks.min(2),
+            _ => block_bytes * self.blocks(ranks),
+        }
+    }
+
+    /// The algorithm and the bus bandwidth, each over the whole vector's rate.
+    pub fn bandwidth_factors(self, ranks: usize) -> [f64; 2] {
+        let others = (ranks - 1) as f64 / ranks as f64;
+        match self {
+            Self::Collective(Allreduce) => [1.0, 2.0 * others],
+            Self::Collective(Bcast | Reduce) | Self::SendRecv => [1.0, 1.0],
+            Self::Collective(_) => [1.0, others],
+            Self::Hypercube => [others, others],
+        }
+    }
+}
+
+impl fmt::Display for Test {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Collective(kind) => kind.fmt(f),
+            Self::SendRecv => f.write_str("sendrecv"),
+            Self::Hypercube => f.write_str("hypercube"),
+        }
+    }
+}
+
+/// A block of [`Case::count`](super::Case::count) elements: the one with this index in its source's input.
 #[derive(Clone, Copy)]
 pub struct Block {
     pub source: Source,
@@ -30,14 +99,15 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new(case: &Case, rank: usize, ranks: usize) -> Self {
-        let root = case.root.unwrap_or(rank);
+    pub fn new(test: Test, root: Option<usize>, rank: usize, ranks: usize) -> Self {
+        let root = root.unwrap_or(rank);
         let is_root = rank == root;
         let of = |rank, index| Block { source: Source::Rank(rank), index };
         let reduced = |index| vec![Block { source: Source::Reduced, index }];
         let own = |blocks| (0..blocks).map(|index| of(rank, index)).collect();
         let from_each = |index| (0..ranks).map(|rank| of(rank, index)).collect();
-        let (input, output, input_at, output_at) = match case.kind {
+        let (input, output, input_at, output_at) = match test.kind() {
+            _ if test == Test::SendRecv => (own(1), vec![of((rank + ranks - 1) % ranks, 0)], 0, 0),
             Barrier | Fanin | Fanout => (vec![], vec![], 0, 0),
             Bcast => (own(is_root.into()), vec![of(root, 0)], 0, 0),
             Allreduce | Reduce if is_root => (own(1), reduced(0), 0, 0),
@@ -54,25 +124,5 @@ impl Layout {
     /// The blocks in the one buffer of a call in place.
     pub fn blocks_in_place(&self) -> usize {
         self.input.len().max(self.output.len())
-    }
-}
-
-/// The blocks in the whole vector.
-pub fn blocks(kind: CollType, ranks: usize) -> usize {
-    if matches!(kind, Allreduce | Reduce | Bcast) { 1 } else { ranks }
-}
-
-/// The elements in a block, for a vector of about `bytes`. A rank's share is a multiple of 16 bytes.
-pub fn count(kind: CollType, bytes: usize, width: usize, ranks: usize) -> usize {
-    if matches!(kind, Allreduce | Reduce | Bcast) { bytes / width } else { bytes / ranks / 16 * 16 / width }
-}
-
-/// Bus bandwidth over algorithm bandwidth.
-pub fn bus_factor(kind: CollType, ranks: usize) -> f64 {
-    let others = (ranks - 1) as f64 / ranks as f64;
-    match kind {
-        Allreduce => 2.0 * others,
-        Bcast | Reduce => 1.0,
-        _ => others,
     }
 }

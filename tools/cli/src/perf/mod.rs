@@ -1,39 +1,74 @@
 //! `tutti perf`: times one collective over a range of sizes and checks its results.
 //!
-//! The `flags` give a list of [`Case`]s. `measure` turns each into a [`Row`], with the buffers
-//! laid out by `layout` and filled from `pattern`, and `table` prints the rows.
+//! The `flags` give a list of [`Case`]s and of `candidates` to run them. `measure` turns each case
+//! into a row of the `report`, which `table` prints as it comes and `plot` draws at the end.
 
-mod census;
+mod candidates;
+mod curves;
+mod environment;
 mod flags;
 mod layout;
 mod measure;
-mod number;
-mod pattern;
+mod plot;
+mod report;
 mod table;
 #[cfg(test)]
 mod tests;
+pub mod ucc_perftest;
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::process::ExitCode;
 
-use anyhow::{Result, anyhow};
-use tutti::launch::Job;
+use anyhow::{Result, anyhow, ensure};
+use clap::{Args, Parser};
 use tutti::{ReduceOp, Team};
-use tutti_component::CollType;
+use tutti_component::MemoryType;
 
-use self::census::Census;
-pub use self::flags::Flags;
-use self::measure::Bench;
-use self::number::Number;
+use self::candidates::Candidate;
+use self::environment::Environment;
+use self::flags::Flags;
+use self::layout::Test;
+use self::measure::{Bench, Outcome};
+use self::report::Report;
 use self::table::Table;
+use crate::rig::{self, Buffers, Census, Launch, Number, Refusal, Wish};
 
-/// The ranks to start when neither the user nor a launcher says.
-const DEFAULT_RANKS: u32 = 2;
+/// The names of nccl-tests' programs, which this one answers to.
+pub const NCCL_TESTS: [&str; 11] = [
+    "all_gather_perf",
+    "all_reduce_perf",
+    "alltoall_perf",
+    "alltoallv_perf",
+    "broadcast_perf",
+    "gather_perf",
+    "hypercube_perf",
+    "reduce_perf",
+    "reduce_scatter_perf",
+    "scatter_perf",
+    "sendrecv_perf",
+];
+
+/// Times a collective over a range of sizes, checks its results, and prints nccl-tests' table.
+#[derive(Args)]
+pub struct Invocation {
+    /// allreduce, allgather, bcast, barrier or any other collective; or sendrecv or hypercube.
+    #[arg(value_parser = Test::named)]
+    collective: Test,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+/// Times a collective of Tutti's, with the flags and the table of nccl-tests.
+#[derive(Parser)]
+struct NcclTest {
+    #[command(flatten)]
+    flags: Flags,
+}
 
 /// One thing to measure.
 #[derive(Clone, Copy)]
 struct Case {
-    kind: CollType,
+    test: Test,
     number: &'static Number,
     op: Option<ReduceOp>,
     root: Option<usize>,
@@ -41,56 +76,128 @@ struct Case {
     count: usize,
 }
 
-/// A case and how it went. It is the same on all ranks.
-struct Row {
-    case: Case,
-    /// The bytes in the whole vector.
-    bytes: usize,
-    /// Out of place, then in place.
-    trials: [Trial; 2],
+impl Case {
+    fn block_bytes(&self) -> usize {
+        self.count * self.number.scalar.size()
+    }
 }
 
-struct Trial {
-    seconds: f64,
-    /// The wrong elements on all ranks, if any were checked.
-    wrong: Option<u64>,
+/// A whole run. It is the same on all ranks.
+struct Sweep<'a> {
+    test: Test,
+    flags: &'a Flags,
+    environment: Environment,
+    wish: Wish,
+    cases: Vec<Case>,
 }
 
-pub fn main(flags: &Flags) -> Result<ExitCode> {
-    let job = Job::detect()?;
-    let ranks = flags.ranks.or(job.as_ref().map(|job| job.size)).unwrap_or(DEFAULT_RANKS);
-    let Job { rank, size, .. } = job.unwrap_or_else(Job::alone);
-    let cases = match flags.cases(ranks as usize) {
-        Err(refusal) => return refuse(rank == 0, refusal),
-        Ok(cases) if ranks == size => cases,
-        Ok(_) if size == 1 => return crate::run::again(ranks, flags.no_bind),
-        Ok(_) => return refuse(rank == 0, anyhow!("--ranks is {ranks}, but the launcher started {size}")),
+pub fn main(Invocation { collective, flags }: &Invocation) -> Result<ExitCode> {
+    start(*collective, flags, Wish::only(MemoryType::Host), 2)
+}
+
+/// Runs as one of [`NCCL_TESTS`], which have one rank unless they are told otherwise.
+pub fn as_nccl_test(program: &str) -> Result<ExitCode> {
+    let test = Test::named(program.trim_end_matches("_perf")).map_err(anyhow::Error::msg)?;
+    start(test, &NcclTest::parse().flags, Wish { is_optional: true, ..Wish::only(MemoryType::Cuda) }, 1)
+}
+
+fn start(test: Test, flags: &Flags, usual_memory: Wish, usual_ranks: u32) -> Result<ExitCode> {
+    let planned = Launch::new(&flags.ranks, flags.threads(), usual_ranks)
+        .and_then(|launch| Ok((Sweep::new(test, flags, usual_memory, launch.ranks())?, launch)));
+    let (sweep, launch) = match planned {
+        Ok(planned) => planned,
+        Err(reason) => return rig::refuse(reason),
     };
-    let team = tutti::world()?;
-    match rank {
-        0 => sweep(&team, flags, &cases, &mut io::stdout()),
-        _ => sweep(&team, flags, &cases, &mut io::sink()),
+    if launch.is_first() {
+        flags.files.check()?;
     }
+    launch.run(|world, out| sweep.run(world, out))
 }
 
-fn sweep(team: &Team, flags: &Flags, cases: &[Case], out: &mut dyn Write) -> Result<ExitCode> {
-    let room = Bench::room(team, cases);
-    let census = Census::take(team, room.iter().sum())?;
-    if let Err(refusal) = census.check_memory() {
-        return refuse(team.rank() == 0, refusal);
+impl<'a> Sweep<'a> {
+    fn new(test: Test, flags: &'a Flags, usual_memory: Wish, ranks: usize) -> Result<Self> {
+        flags.check_applies(test)?;
+        let environment = Environment::read(test, ranks, flags.threads() as usize)?;
+        let wish = flags.memory_type.map_or(usual_memory, Wish::only);
+        let wish = Wish { first_device: environment.first_device, ..wish };
+        let cases = flags.cases(test, environment.group_of(0).len(), wish.memory)?;
+        ensure!(
+            !flags.files.has_plot() || cases.iter().any(|case| case.count > 0),
+            "--plot needs sizes above 0, and this run has none"
+        );
+        Ok(Self { test, flags, environment, wish, cases })
     }
-    let mut bench = Bench::new(team, flags, room)?;
-    let mut table = Table::begin(out, flags, &census)?;
-    for &case in cases {
-        table.add(&bench.measure(case)?)?;
-    }
-    let wrong = table.end()?;
-    // A launcher may end rank 0 as soon as another has failed, so it must have printed by then.
-    team.barrier().run()?;
-    Ok(if wrong == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-}
 
-/// Fails for a reason that all ranks have, and only the first gives.
-fn refuse(is_first: bool, reason: anyhow::Error) -> Result<ExitCode> {
-    if is_first { Err(reason) } else { Ok(ExitCode::FAILURE) }
+    fn run(&self, world: &Team, out: &mut dyn Write) -> Result<ExitCode> {
+        let (flags, members) = (self.flags, self.environment.group_of(world.rank()));
+        let group = world.subset(&members)?;
+        let room = Bench::room(&group, flags, &self.cases);
+        let census = Census::take(world, self.wish, room[0].saturating_add(room[1]))?;
+        let candidates = candidates::list(self, &group, census.memory_type).map_err(Refusal)?;
+        if flags.files.has_plot() {
+            plot::check_fits(candidates.len(), &self.cases).map_err(Refusal)?;
+        }
+        let buffers = Buffers::new(world, &census, room)?;
+
+        let mut report = Report::new(self, census);
+        let mut table = Table::begin(out, self, &report.census)?;
+        let mut unserved = Vec::new();
+        for candidate in &candidates {
+            let team = candidate.team(world, self.test.kind())?.subset(&members)?;
+            let bench = Bench::new(world, &team, flags, self.test, &buffers)?;
+            table.heading(candidate)?;
+            if !self.run_cases(bench, candidate, &mut report, &mut table)? && candidate.is_named {
+                unserved.push(candidate);
+            }
+        }
+        report.conclude(self.environment.min_bandwidth);
+        if flags.memory > 0 {
+            table.memory(&rig::gather(
+                world,
+                &[[(room[0] + room[1]) as u64, measure::peak_resident_bytes()]],
+            )?)?;
+        }
+        table.end(&report)?;
+        if world.rank() == 0 {
+            flags.files.write(&report, out)?;
+        }
+        match unserved.first() {
+            Some(candidate) => Err(Refusal(anyhow!("{candidate} ran none of the calls")).into()),
+            None if report.is_okay() => Ok(ExitCode::SUCCESS),
+            None => Ok(ExitCode::FAILURE),
+        }
+    }
+
+    /// Measures the cases that `candidate` takes, and says whether it took any.
+    fn run_cases(
+        &self,
+        mut bench: Bench<'_>,
+        candidate: &Candidate,
+        report: &mut Report<'_>,
+        table: &mut Table<'_>,
+    ) -> Result<bool> {
+        if !candidate.is_offered(bench.team, &self.cases, report.census.memory_type)? {
+            table.note(format_args!("It does not serve these calls on these ranks"))?;
+            return Ok(false);
+        }
+        let (cycles, mut took_any) = (self.flags.run_cycles, false);
+        for cycle in (0..).take_while(|&cycle| cycles == 0 || cycle < cycles) {
+            for case in &self.cases {
+                match bench.measure(case, candidate, cycle)? {
+                    Outcome::Row(row) => {
+                        took_any |= row.component.is_some();
+                        table.add(&row)?;
+                        // An endless run never gets to its report.
+                        if cycles > 0 {
+                            report.add(*row);
+                        }
+                    }
+                    Outcome::PassedOn(size, runner) => {
+                        table.note(format_args!("{size} B is left out, because {runner} runs it instead"))?
+                    }
+                }
+            }
+        }
+        Ok(took_any)
+    }
 }

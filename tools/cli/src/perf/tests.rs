@@ -1,18 +1,17 @@
-//! Shows that the check can fail, with a test double of a TL whose reductions do nothing.
+//! Shows that the check can fail, with a test double of a TL that moves nothing.
 
 use std::process::ExitCode;
 
 use clap::Parser;
 use tutti_component::{
-    Activity, AlgorithmId, CallName, Capabilities, CollType, Collective, Completion, Error, Manifest, Offer,
-    Posted, Result, Settings, Setup, TaskId, TeamId, TeamInfo, TeamShape, Transport, TransportLayer,
-    register,
+    Activity, AlgorithmId, CallName, Capabilities, CollType, Collective, Completion, Error, Manifest,
+    MemoryType, Offer, Posted, Result, Settings, Setup, TaskId, TeamId, TeamInfo, TeamShape, Transport,
+    TransportLayer, register,
 };
 
-use super::layout::Source;
-use super::number::NUMBERS;
-use super::pattern::Pattern;
+use super::Sweep;
 use crate::Command;
+use crate::rig::Wish;
 
 struct Idle;
 
@@ -24,7 +23,9 @@ impl TransportLayer for Idle {
     }
 
     fn offers(&self, _: &TeamShape, _: Capabilities, _: &Settings) -> Vec<Offer> {
-        vec![Offer::always(CollType::Reduce, 1000, 0)]
+        // Only at sizes that no other test in this program uses.
+        let offer = |kind, bytes| Offer { bytes: bytes..=bytes, ..Offer::always(kind, 1000, 0) };
+        vec![offer(CollType::Reduce, 4004), offer(CollType::Bcast, 4001)]
     }
 
     fn open(&self, _: &Setup<'_>) -> Result<Box<dyn Transport>> {
@@ -52,40 +53,36 @@ impl Transport for Idle {
 
 #[test]
 fn wrong_data_on_one_rank_is_counted_and_fails_every_rank() {
-    let Command::Perf(flags) =
-        Parser::parse_from("tutti perf reduce -r 2 -b 4000 -e 4000 -d int32".split(' '))
+    let Command::Perf(run) = Parser::parse_from("tutti perf reduce -r 2 -b 4004 -e 4004 -d int32".split(' '))
     else {
         unreachable!()
     };
+    let sweep = Sweep::new(run.collective, &run.flags, Wish::only(MemoryType::Host), 3).unwrap();
     let outcomes = tutti::threads(3, |team| {
         let mut table = Vec::new();
-        let code = super::sweep(&team, &flags, &flags.cases(3).unwrap(), &mut table).unwrap();
+        let code = sweep.run(&team, &mut table).unwrap();
         Ok((code, String::from_utf8(table).unwrap()))
     });
     for (code, table) in outcomes.unwrap() {
         assert_eq!(code, ExitCode::FAILURE);
         let row: Vec<_> =
             table.lines().find(|line| !line.starts_with('#')).unwrap().split_whitespace().collect();
-        assert_eq!([row[8], row[12]], ["1000", "1000"]);
-        assert!(table.contains("# Out of bounds values : 2000 FAILED"));
+        assert_eq!([row[8], row[12]], ["1001", "1001"]);
+        assert!(table.contains("# Out of bounds values : 2002 FAILED"));
     }
 }
 
 #[test]
-fn one_wrong_bit_or_a_stale_result_shows_for_every_type_and_operation() {
-    for number in NUMBERS {
-        let ops = <tutti::ReduceOp as strum::VariantArray>::VARIANTS
-            .iter()
-            .filter(|&&op| number.scalar.supports(op));
-        for &op in ops {
-            let pattern = Pattern::new(number, Some(op), 5);
-            let mut buffer = vec![0; 3000 * number.scalar.size()];
-            pattern.fill(&mut buffer, Source::Reduced, 7);
-            assert_eq!(pattern.count_wrong(&buffer, Source::Reduced, 7), 0);
-            assert!(pattern.count_wrong(&buffer, Source::Reduced, 8) > 300, "{op} of {}", number.name);
-            assert!(pattern.count_wrong(&buffer, Source::Rank(0), 7) > 300, "{op} of {}", number.name);
-            *buffer.last_mut().unwrap() ^= 1;
-            assert_eq!(pattern.count_wrong(&buffer, Source::Reduced, 7), 1);
-        }
+fn a_link_that_delivers_wrong_data_fails_p2p() {
+    let Command::P2p(flags) = Parser::parse_from(["tutti", "p2p", "-b", "4001", "-n", "1"]) else {
+        unreachable!()
+    };
+    let outcomes = tutti::threads(2, |team| {
+        let mut text = Vec::new();
+        let code = crate::p2p::run(&flags, &team, &mut text).unwrap();
+        Ok((code, String::from_utf8(text).unwrap()))
+    });
+    for (code, text) in outcomes.unwrap() {
+        assert!(code == ExitCode::FAILURE && text.contains(" wrong bytes from rank 1 to rank 0"), "{text}");
     }
 }

@@ -1,64 +1,138 @@
-//! Who takes part in a measurement, and whether their buffers fit.
+//! Who takes part in a measurement, where their buffers go, and whether those fit.
 
-use std::fs;
+use std::collections::HashMap;
 use std::path::Path;
+use std::{fmt, fs};
 
 use anyhow::{Result, ensure};
 use bytemuck::{Pod, Zeroable};
+use serde::Serialize;
 use tutti::Team;
+use tutti_component::MemoryType;
+
+use super::{Refusal, gather, padded, unpadded};
 
 const MIB: u64 = 1 << 20;
 
+/// The memory that the user asks for.
+#[derive(Clone, Copy)]
+pub struct Wish {
+    pub memory: MemoryType,
+    /// Whether host memory will do if some rank has no GPU.
+    pub is_optional: bool,
+    /// The GPU of each process's first rank, if not the next one free on its host.
+    pub first_device: Option<u32>,
+}
+
+impl Wish {
+    pub fn only(memory: MemoryType) -> Self {
+        Self { memory, is_optional: false, first_device: None }
+    }
+}
+
+/// What a rank tells the others.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Member {
+struct Form {
     host: [u8; 64],
-    pub pid: u64,
+    pid: u32,
+    gpus: u32,
     needed_bytes: u64,
     available_bytes: u64,
 }
 
-impl Member {
-    pub fn host(&self) -> String {
-        String::from_utf8_lossy(&self.host).trim_end_matches('\0').replace(char::is_control, "?")
+#[derive(Clone, Serialize)]
+pub struct Member {
+    pub rank: usize,
+    pub hostname: String,
+    pub pid: u32,
+    /// Its GPU, among those that it sees.
+    pub device: Option<u32>,
+}
+
+impl fmt::Display for Member {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pid {:6} on {:>10}", self.pid, self.hostname)?;
+        self.device.iter().try_for_each(|device| write!(f, " device {device:2}"))
     }
 }
 
-/// Every rank, in order. It is the same on all of them.
-pub struct Census(pub Vec<Member>);
+/// It is the same on all ranks.
+#[derive(Clone, Serialize)]
+pub struct Census {
+    pub memory_type: MemoryType,
+    pub ranks: Vec<Member>,
+}
 
 impl Census {
-    pub fn take(team: &Team, needed_bytes: usize) -> Result<Self> {
-        let mut own = Member {
-            host: [0; 64],
-            pid: std::process::id().into(),
+    /// Refuses unless every rank has the memory that is asked for, and room for its `needed_bytes`.
+    pub fn take(world: &Team, wish: Wish, needed_bytes: usize) -> Result<Self> {
+        let gpus = match wish.memory {
+            MemoryType::Host => 0,
+            memory => world.raw().devices()?.memory(memory).map_or(0, |owner| owner.device_count()),
+        };
+        let own = Form {
+            host: padded(rustix::system::uname().nodename().to_bytes()),
+            pid: std::process::id(),
+            gpus,
             needed_bytes: needed_bytes as u64,
             available_bytes: available_bytes(),
         };
-        own.host
-            .iter_mut()
-            .zip(rustix::system::uname().nodename().to_bytes())
-            .for_each(|(to, from)| *to = *from);
-        let mut members = vec![Member::zeroed(); team.size()];
-        team.allgather(bytemuck::bytes_of(&own), bytemuck::cast_slice_mut::<_, u8>(&mut members)).run()?;
-        Ok(Self(members))
+        Ok(Self::of(&gather(world, &[own])?, wish).map_err(Refusal)?)
     }
 
-    pub fn check_memory(&self) -> Result<()> {
-        let mut members = self.0.clone();
-        members.sort_by_key(|member| member.host);
-        for neighbours in members.chunk_by(|one, other| one.host == other.host) {
-            let needed: u64 = neighbours.iter().map(|member| member.needed_bytes.div_ceil(MIB)).sum();
-            let available = neighbours.iter().map(|member| member.available_bytes / MIB).min().unwrap_or(0);
-            ensure!(
-                needed <= available,
-                "the buffers of {} rank(s) on {} take {needed} MiB, but {available} MiB are available; lower -e",
-                neighbours.len(),
-                neighbours[0].host()
-            );
+    fn of(forms: &[Form], wish: Wish) -> Result<Self> {
+        let lacking = forms.iter().position(|form| form.gpus == 0);
+        let memory_type = if wish.is_optional && lacking.is_some() { MemoryType::Host } else { wish.memory };
+        if memory_type == MemoryType::Host {
+            check_room(forms)?;
         }
-        Ok(())
+        let mut taken = HashMap::new();
+        let mut member = |(rank, form): (usize, &Form)| {
+            let (hostname, Form { pid, gpus, .. }) = (unpadded(&form.host), *form);
+            if memory_type == MemoryType::Host {
+                return Ok(Member { rank, hostname, pid, device: None });
+            }
+            ensure!(
+                gpus > 0,
+                "{memory_type} memory needs a GPU, but rank {rank} on {hostname} has no driver or no GPU; \
+                 `tutti info` tells more"
+            );
+            let first = wish.first_device.unwrap_or(0);
+            ensure!(first < gpus, "rank {rank} on {hostname} sees {gpus} GPU(s), so it has no GPU {first}");
+            let next = taken.entry((form.host, wish.first_device.map(|_| pid))).or_insert(first);
+            *next += 1;
+            Ok(Member { rank, hostname, pid, device: Some((*next - 1) % gpus) })
+        };
+        Ok(Self { memory_type, ranks: forms.iter().enumerate().map(&mut member).collect::<Result<_>>()? })
     }
+
+    /// Such as `4 ranks on 2 hosts, host memory`.
+    pub fn summary(&self) -> String {
+        let mut hosts: Vec<_> = self.ranks.iter().map(|member| &member.hostname).collect();
+        hosts.sort();
+        hosts.dedup();
+        let counted = |count, thing| format!("{count} {thing}{}", if count == 1 { "" } else { "s" });
+        let (ranks, hosts) = (counted(self.ranks.len(), "rank"), counted(hosts.len(), "host"));
+        format!("{ranks} on {hosts}, {} memory", self.memory_type)
+    }
+}
+
+fn check_room(forms: &[Form]) -> Result<()> {
+    let mut forms = forms.to_vec();
+    forms.sort_by_key(|form| form.host);
+    for neighbours in forms.chunk_by(|one, other| one.host == other.host) {
+        let needed: u64 = neighbours.iter().map(|form| form.needed_bytes.div_ceil(MIB)).sum();
+        let available = neighbours.iter().map(|form| form.available_bytes / MIB).min().unwrap_or(0);
+        ensure!(
+            needed <= available,
+            "the buffers of {} rank(s) on {} take {needed} MiB, but {available} MiB are available; \
+             ask for a smaller size",
+            neighbours.len(),
+            unpadded(&neighbours[0].host)
+        );
+    }
+    Ok(())
 }
 
 /// The least of the host's available memory and the limits of this process's cgroups.
@@ -78,4 +152,37 @@ fn available_bytes() -> u64 {
         limits.extend(Path::new(path.trim_start_matches('/')).ancestors().filter_map(limit));
     }
     limits.into_iter().min().unwrap_or(u64::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The devices of ranks given as host, process and GPUs seen.
+    fn devices(ranks: &[(&str, u32, u32)], wish: Wish) -> Result<Vec<Option<u32>>> {
+        let form = |&(host, pid, gpus): &(&str, u32, u32)| Form {
+            host: padded(host.as_bytes()),
+            pid,
+            gpus,
+            ..Form::zeroed()
+        };
+        let census = Census::of(&ranks.iter().map(form).collect::<Vec<_>>(), wish)?;
+        Ok(census.ranks.iter().map(|member| member.device).collect())
+    }
+
+    #[test]
+    fn the_ranks_of_a_host_take_its_gpus_in_turn() {
+        let (cuda, ranks) =
+            (Wish::only(MemoryType::Cuda), [("a", 1, 2), ("b", 1, 2), ("a", 2, 2), ("a", 2, 2)]);
+        assert_eq!(devices(&ranks, cuda).unwrap(), [0, 0, 1, 0].map(Some));
+        assert_eq!(devices(&ranks, Wish { first_device: Some(1), ..cuda }).unwrap(), [1, 1, 1, 0].map(Some));
+        assert!(devices(&ranks, Wish { first_device: Some(2), ..cuda }).is_err());
+    }
+
+    #[test]
+    fn one_rank_without_a_gpu_decides_for_all() {
+        let (cuda, ranks) = (Wish::only(MemoryType::Cuda), [("a", 1, 8), ("b", 1, 0)]);
+        assert!(devices(&ranks, cuda).unwrap_err().to_string().contains("rank 1 on b has no driver"));
+        assert_eq!(devices(&ranks, Wish { is_optional: true, ..cuda }).unwrap(), [None; 2]);
+    }
 }

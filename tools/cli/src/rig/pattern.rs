@@ -3,11 +3,18 @@
 use fastrand::Rng;
 use tutti::ReduceOp::{self, *};
 
-use super::layout::Source;
 use super::number::Number;
 
 /// Values repeat after this many elements. It is prime, so a chunk that lands in another's place shows.
 const PERIOD: usize = 1021;
+
+/// Whose values a block holds.
+#[derive(Clone, Copy)]
+pub enum Source {
+    Rank(usize),
+    /// Those of all ranks, combined.
+    Reduced,
+}
 
 /// One period of each rank's input, and of their reduction.
 pub struct Pattern {
@@ -35,27 +42,13 @@ impl Pattern {
         pattern
     }
 
-    /// Writes `source`'s elements from `first` on.
-    pub fn fill(&self, buffer: &mut [u8], source: Source, first: usize) {
-        let period = self.period(source, first);
-        buffer.chunks_mut(period.len()).for_each(|chunk| chunk.copy_from_slice(&period[..chunk.len()]));
+    /// The bytes in one element.
+    pub fn width(&self) -> usize {
+        self.width
     }
 
-    /// Makes every byte differ from what `fill` would write.
-    pub fn spoil(&self, buffer: &mut [u8], source: Source, first: usize) {
-        self.fill(buffer, source, first);
-        buffer.iter_mut().for_each(|byte| *byte = !*byte);
-    }
-
-    /// The number of elements that differ from what `fill` would write.
-    pub fn count_wrong(&self, buffer: &[u8], source: Source, first: usize) -> u64 {
-        let period = self.period(source, first);
-        let suspects = buffer.chunks(period.len()).filter(|chunk| !period.starts_with(chunk));
-        let pairs = suspects.flat_map(|chunk| chunk.chunks(self.width).zip(period.chunks(self.width)));
-        pairs.filter(|(found, due)| found != due).count() as u64
-    }
-
-    fn period(&self, source: Source, first: usize) -> Vec<u8> {
+    /// One period of `source`'s elements, from `first` on.
+    pub fn period(&self, source: Source, first: usize) -> Vec<u8> {
         let mut period = match source {
             Source::Rank(rank) => self.inputs[rank].clone(),
             Source::Reduced => self.reduced.clone(),

@@ -53,6 +53,9 @@ pub struct Flags {
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     #[arg(value_hint = ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
+    /// The name that the program runs under, if not its own.
+    #[arg(skip)]
+    name: Option<OsString>,
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {
@@ -64,7 +67,8 @@ fn seconds(text: &str) -> Result<Duration, String> {
 pub fn again(ranks: u32, no_bind: bool) -> Result<ExitCode> {
     let command = [std::env::current_exe()?.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
     let grace = seconds(GRACE).map_err(anyhow::Error::msg)?;
-    main(&Flags { ranks: Some(ranks), no_bind, keep_going: false, grace, mpi: false, libucc: None, command })
+    let (ranks, name) = (Some(ranks), std::env::args_os().next());
+    main(&Flags { ranks, no_bind, keep_going: false, grace, mpi: false, libucc: None, command, name })
 }
 
 pub fn main(flags: &Flags) -> Result<ExitCode> {

@@ -1,7 +1,7 @@
 //! The parent of the ranks.
 
 use std::collections::HashMap;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, io};
@@ -38,6 +38,7 @@ fn start(size: u32, flags: &Flags, signals: &Signals) -> io::Result<Ranks> {
     let job = format!("{}-{:016x}", std::process::id(), fastrand::u64(..));
     let start_rank = |rank: u32| {
         let mut command = Command::new(&flags.command[0]);
+        command.arg0(flags.name.as_ref().unwrap_or(&flags.command[0]));
         command.args(&flags.command[1..]).stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
         command.env(RANK_VARIABLE, rank.to_string()).env(SIZE_VARIABLE, size.to_string());
         signals.prepare(command.env(JOB_VARIABLE, &job), cpus.get(rank as usize).copied());

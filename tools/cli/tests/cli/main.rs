@@ -6,7 +6,10 @@ mod failures;
 mod info;
 mod launchers;
 mod mpi;
+mod names;
+mod p2p;
 mod perf;
+mod results;
 mod run;
 mod settings;
 mod tune;
@@ -56,6 +59,12 @@ impl Outcome {
     fn rows(&self) -> Vec<Vec<&str>> {
         let results = self.stdout.lines().filter(|line| !line.starts_with('#'));
         results.map(|line| line.split_whitespace().collect()).collect()
+    }
+
+    /// For each rank in the preamble of `tutti perf` or `tutti p2p`, the word after `label`.
+    fn listed(&self, label: &str) -> Vec<&str> {
+        let ranks = self.stdout.lines().filter(|line| line.starts_with("#  Rank"));
+        ranks.filter_map(|line| line.split_whitespace().skip_while(|&word| word != label).nth(1)).collect()
     }
 
     fn json(self) -> serde_json::Value {
