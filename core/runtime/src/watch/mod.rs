@@ -2,7 +2,7 @@
 //! failures, and answers "where are you?" while the application is busy elsewhere.
 //!
 //! It has its own sockets, so it works whichever TLs run. It never touches a request: it leaves
-//! [`News`] and sets a flag, and the thread that makes progress acts on them.
+//! `News` and sets a flag, and the thread that makes progress acts on them.
 
 mod agent;
 mod connection;
