@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
 use tutti_component::{Error, Result, Span, bail, error};
+use tutti_net::Uninherited;
 
 use crate::message::{Data, Message, PIECE};
 use crate::socket;
@@ -27,7 +28,7 @@ struct Outgoing<K> {
 /// One end of a connection, which never waits. A `K` keeps a message's data alive until it is written.
 pub struct Connection<K> {
     /// Until there is one, messages queue up.
-    stream: Option<TcpStream>,
+    stream: Option<Uninherited>,
     inbox: Vec<u8>,
     unread: Range<usize>,
     /// What has not been taken of the last message's data.
@@ -48,7 +49,7 @@ pub fn malformed() -> Error {
 impl<K> Connection<K> {
     pub(crate) fn new(stream: Option<TcpStream>) -> Self {
         Self {
-            stream,
+            stream: stream.map(|stream| Uninherited::new(stream.into())),
             inbox: vec![0; INBOX],
             unread: 0..0,
             body_left: 0,
@@ -65,7 +66,7 @@ impl<K> Connection<K> {
         (self.stream, self.inbox, self.unread) = (other.stream, other.inbox, other.unread);
     }
 
-    pub(crate) fn stream(&self) -> Option<&TcpStream> {
+    pub(crate) fn stream(&self) -> Option<&Uninherited> {
         self.stream.as_ref()
     }
 

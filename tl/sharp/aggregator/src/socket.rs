@@ -1,7 +1,7 @@
 //! Reads and writes spans on a socket, without waiting.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::net::TcpStream;
+use std::os::fd::AsFd;
 use std::slice;
 
 use rustix::io::Errno;
@@ -25,7 +25,7 @@ fn moved(outcome: rustix::io::Result<usize>) -> Result<usize> {
 
 /// Writes as much as fits of these heads and bodies, after the first `skipped` bytes.
 pub fn write<'a>(
-    stream: &TcpStream,
+    stream: impl AsFd,
     messages: impl Iterator<Item = (&'a [u8], Span)>,
     skipped: usize,
 ) -> Result<usize> {
@@ -42,7 +42,7 @@ pub fn write<'a>(
 }
 
 /// Reads what has come into `span`, and then into `tail`, which must not be empty.
-pub fn read(stream: &TcpStream, span: Span, tail: &mut [u8]) -> Result<usize> {
+pub fn read(stream: impl AsFd, span: Span, tail: &mut [u8]) -> Result<usize> {
     if span.is_empty() {
         return moved(net::recv(stream, tail, RecvFlags::empty()).map(|(len, _)| len));
     }

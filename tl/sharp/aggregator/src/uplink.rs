@@ -158,10 +158,8 @@ fn attach(caller: Option<String>, path: Vec<String>, key: &Key, timeout: Duratio
         connection.begin_turn();
         match connection.receive()? {
             Some(Message::Attached { root }) => {
-                connection
-                    .stream()
-                    .map_or(Ok(()), |stream| stream.set_nonblocking(true))
-                    .map_err(os_error)?;
+                let unblock = |stream| rustix::io::ioctl_fionbio(stream, true);
+                connection.stream().map_or(Ok(()), unblock).map_err(os_error)?;
                 return Ok((connection, root));
             }
             Some(Message::Detached { reason }) => bail!(Failed, "{reason}"),
