@@ -43,10 +43,11 @@ fn switches(collective: CollType, shape: &TeamShape, can_pull: bool) -> Vec<Swit
         // With more readers, staging a block once is the smaller part of the work. Far beyond the
         // caches it wins again, because the kernel's copy does not stream.
         Allgather | Allgatherv if is_pair => {
-            vec![(0, "linear"), single_copy(128 * KIB), (16 * MIB, "linear")]
+            vec![(0, "linear"), single_copy(64 * KIB), (16 * MIB, "linear")]
         }
         Allgather | Allgatherv if is_wide => vec![(0, "bruck"), (ranks * 64, "linear")],
         Alltoall if is_wide => vec![(0, "bruck"), (ranks * 32, "linear"), single_copy(32 * KIB)],
+        Alltoall if is_pair && !is_crowded => vec![(0, "linear"), single_copy(64 * KIB)],
         Alltoall if !is_crowded => vec![(0, "linear"), single_copy(128 * KIB)],
         // Receivers copy side by side, where the root would stage for each in turn.
         Scatter if is_wide => vec![(0, "knomial"), (ranks * 64, "linear"), single_copy(16 * KIB)],
