@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("--ranks", default="2")
     parser.add_argument("--rounds", type=int, default=9)
     flags = parser.parse_args()
-    job = [flags.collective, "--ranks", flags.ranks, "-b", "16", "-e", "4M", "-f", "8"]
+    job = [flags.collective, "--ranks", flags.ranks, "-b", "32", "-e", "1M", "-f", "8"]
 
     def tutti(arguments: list[str], settings: Settings) -> str:
         environment = os.environ | {"UCC_TUNER_FILE": ""} | settings

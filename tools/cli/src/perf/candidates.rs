@@ -120,7 +120,9 @@ impl Candidate {
         };
         let variable = format!("UCC_{}_{}_TUNE", entry.kind(), entry.manifest.name).to_uppercase();
         let algorithm = self.algorithm.map_or(String::new(), |name| format!(":@{name}"));
-        let mut builder = Builder::new().set(&variable, &format!("{kind}:inf{algorithm}"))?;
+        // A tuner file would outrank the rule.
+        let mut builder =
+            Builder::new().set("UCC_TUNER_FILE", "")?.set(&variable, &format!("{kind}:inf{algorithm}"))?;
         if entry.kind() == Kind::Tl {
             builder = builder.set("UCC_CL_BASIC_TUNE", &format!("{kind}:inf"))?;
         }

@@ -62,8 +62,8 @@ struct Field<'a, 'b> {
 }
 
 impl<'a> Bench<'a> {
-    pub fn new(team: &'a Team, points: &[Point], budget: Duration, rewrites: bool) -> Result<Self> {
-        let len = (points.iter().map(|point| point.bytes).max().unwrap_or(0) + PAGE) / ELEMENT;
+    pub fn new(team: &'a Team, largest: usize, budget: Duration, rewrites: bool) -> Result<Self> {
+        let len = (largest + PAGE) / ELEMENT;
         let mut buffers = [Vec::new(), Vec::new()];
         for buffer in &mut buffers {
             buffer

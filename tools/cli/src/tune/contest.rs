@@ -5,6 +5,8 @@
 
 use anyhow::Result;
 
+use crate::rig::median;
+
 /// The samples of each rival in the heats, after the one that sets the length of a sample.
 const HEATS: usize = 7;
 /// A rival leaves the heats once its best sample is this many times the leader's.
@@ -51,12 +53,6 @@ fn calls(watch: &impl Stopwatch, seconds_each: f64) -> u32 {
     (watch.sample_length() / seconds_each).clamp(1.0, 1e5) as u32
 }
 
-fn median(values: &[f64]) -> f64 {
-    let mut sorted = values.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    sorted[sorted.len() / 2]
-}
-
 fn least(values: impl IntoIterator<Item = f64>) -> f64 {
     values.into_iter().fold(f64::INFINITY, f64::min)
 }
@@ -79,7 +75,9 @@ pub fn heats(watch: &mut impl Stopwatch, rivals: &[usize]) -> Result<Option<Time
         }
         field.rotate_left(1);
     }
-    let timed = field.iter().map(|(rival, samples)| Timed { rival: *rival, seconds: median(&samples[1..]) });
+    let timed = field
+        .iter()
+        .map(|(rival, samples)| Timed { rival: *rival, seconds: median(samples[1..].iter().copied()) });
     let handicapped = |timed: &Timed| timed.seconds * if timed.rival == rivals[0] { 1.0 } else { EDGE };
     Ok(timed.min_by(|one, other| handicapped(one).total_cmp(&handicapped(other))))
 }
@@ -101,8 +99,8 @@ pub fn finale(watch: &mut impl Stopwatch, usual: usize, champion: Timed) -> Resu
         }
     }
     let gains: Vec<_> = samples[0].iter().zip(&samples[1]).map(|(usual, best)| usual / best).collect();
-    let (gain, lost) = (median(&gains), gains.iter().filter(|&&gain| gain <= 1.0).count());
-    let [usual_seconds, best_seconds] = samples.map(|samples| median(&samples));
+    let (gain, lost) = (median(gains.iter().copied()), gains.iter().filter(|&&gain| gain <= 1.0).count());
+    let [usual_seconds, best_seconds] = samples.map(median);
     Ok(Some(Verdict { usual_seconds, best_seconds, gain, is_win: gain >= LEAST_GAIN && lost <= MOST_LOST }))
 }
 

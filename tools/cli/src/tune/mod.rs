@@ -10,6 +10,7 @@ mod output;
 mod report;
 mod wins;
 
+use std::io::Write;
 use std::iter::successors;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -17,15 +18,14 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, Subcommand, value_parser};
-use tutti::launch::Job;
 use tutti::settings::Config;
-use tutti::{Builder, InPlace, ReduceOp, Team};
-use tutti_component::CollType;
+use tutti::{Builder, Team};
+use tutti_component::{CollType, MemoryType};
 
 use self::bench::{Bench, ELEMENT};
 use self::output::Output;
 use self::report::Report;
-use crate::run::MAX_LOCAL_RANKS;
+use crate::rig::{self, Census, Launch, Ranks, Refusal, Wish};
 use crate::words;
 
 const DEFAULT_RANKS: u32 = 2;
@@ -61,12 +61,8 @@ pub struct Flags {
     /// Time each call alone, on input that has just been written [default: back to back, as in `tutti perf`].
     #[arg(long)]
     rewrite: bool,
-    /// Start this many ranks on this host [default: the launcher's, or else 2].
-    #[arg(long, value_parser = value_parser!(u32).range(2..=MAX_LOCAL_RANKS))]
-    ranks: Option<u32>,
-    /// Leave those ranks free to run on any core.
-    #[arg(long)]
-    no_bind: bool,
+    #[command(flatten)]
+    ranks: Ranks,
 }
 
 #[derive(Subcommand)]
@@ -118,39 +114,32 @@ pub fn main(flags: &Flags) -> Result<ExitCode> {
     if let Some(Action::Check { file }) = &flags.action {
         return check::main(file);
     }
-    let job = Job::detect()?;
-    let ranks = flags.ranks.or(job.as_ref().map(|job| job.size)).unwrap_or(DEFAULT_RANKS);
-    let Job { rank, size, .. } = job.unwrap_or_else(Job::alone);
-    let points = match flags.points(ranks as usize) {
-        Err(refusal) => Err(refusal),
-        Ok(_) if ranks == 1 => Err(anyhow!("one rank has nothing to choose; start at least 2")),
-        Ok(points) if ranks == size => Ok(points),
-        Ok(_) if size == 1 => {
-            Output::new(&flags.output, flags.force)?;
-            return crate::run::again(ranks, flags.no_bind);
-        }
-        Ok(_) => Err(anyhow!("--ranks is {ranks}, but the launcher started {size}")),
-    };
-    match points {
-        // The new file takes the place of any that is set, so it has to beat what runs without one.
-        Ok(points) => tune(&Builder::new().set("UCC_TUNER_FILE", "")?.world()?, flags, &points),
-        Err(refusal) if rank == 0 => Err(refusal),
-        Err(_) => Ok(ExitCode::FAILURE),
+    let plan = Launch::new(&flags.ranks, 1, DEFAULT_RANKS).and_then(|launch| {
+        ensure!(launch.ranks() > 1, "one rank has nothing to choose; start at least 2");
+        Ok((flags.points(launch.ranks())?, launch))
+    });
+    match plan {
+        Ok((points, launch)) => launch.run(|world, out| tune(world, out, flags, &points)),
+        Err(reason) => rig::refuse(reason),
     }
 }
 
-fn tune(team: &Team, flags: &Flags, points: &[Point]) -> Result<ExitCode> {
-    let output = (team.rank() == 0).then(|| Output::new(&flags.output, flags.force)).transpose();
-    let mut is_refused = [u8::from(output.is_err())];
-    team.allreduce(InPlace, &mut is_refused, ReduceOp::Max).run()?;
-    let output = output?;
-    if is_refused != [0] {
+fn tune(world: &Team, out: &mut dyn Write, flags: &Flags, points: &[Point]) -> Result<ExitCode> {
+    let output = (world.rank() == 0).then(|| Output::new(&flags.output, flags.force)).transpose();
+    let is_refused = rig::gather(world, &[u8::from(output.is_err())])?[0] != 0;
+    let output = output.map_err(Refusal)?;
+    if is_refused {
         return Ok(ExitCode::FAILURE);
     }
+    let largest = points.iter().map(|point| point.bytes).max().unwrap_or(0);
+    Census::take(world, Wish::only(MemoryType::Host), 2 * largest)?;
 
-    let mut bench = Bench::new(team, points, flags.budget, flags.rewrite)?;
-    let mut report =
-        Report::begin(output.is_some(), bench.shape(), points.len(), Config::read(None).tuner())?;
+    // The new file takes the place of any that is set, so it has to beat what runs without one.
+    let untuned = Builder::new().set("UCC_TUNER_FILE", "")?;
+    let team = untuned.join(world.rank(), world.size(), |own| rig::gather(world, own))?;
+    let mut bench = Bench::new(&team, largest, flags.budget, flags.rewrite)?;
+    let mut report = Report::new(out, output.is_some(), points.len());
+    report.begin(&bench.shape(), Config::read(None).tuner())?;
     let mut findings = Vec::new();
     for (done, &point) in points.iter().enumerate() {
         let Some(finding) = bench.examine(point, points.len() - done)? else { break };
@@ -159,9 +148,7 @@ fn tune(team: &Team, flags: &Flags, points: &[Point]) -> Result<ExitCode> {
     }
     report.end(points.get(findings.len()))?;
     if let Some(output) = output {
-        output.save(&wins::rows(&findings, flags.stepfactor), &bench.shape())?;
+        output.save(&wins::rows(&findings, flags.stepfactor), &bench.shape()).map_err(Refusal)?;
     }
-    // A launcher may end rank 0 once the others are gone.
-    team.barrier().run()?;
     Ok(ExitCode::SUCCESS)
 }

@@ -12,8 +12,8 @@ use super::wins::Finding;
 
 const BAR: usize = 40;
 
-pub struct Report {
-    out: Box<dyn Write>,
+pub struct Report<'a> {
+    out: &'a mut dyn Write,
     has_bar: bool,
     done: usize,
     total: usize,
@@ -25,16 +25,17 @@ pub fn team(shape: &TeamShape) -> String {
     format!("{} ranks{crowded} on {} node(s)", shape.size, shape.nodes)
 }
 
-impl Report {
-    pub fn begin(is_shown: bool, shape: TeamShape, total: usize, set_aside: Option<&Tuner>) -> Result<Self> {
-        let out: Box<dyn Write> = if is_shown { Box::new(io::stdout()) } else { Box::new(io::sink()) };
-        let mut report = Self { out, has_bar: is_shown && io::stderr().is_terminal(), done: 0, total };
-        report.print(&format!("# Tuning {}, on host memory. Times are in microseconds.", team(&shape)))?;
+impl<'a> Report<'a> {
+    pub fn new(out: &'a mut dyn Write, is_first_rank: bool, total: usize) -> Self {
+        Self { out, has_bar: is_first_rank && io::stderr().is_terminal(), done: 0, total }
+    }
+
+    pub fn begin(&mut self, shape: &TeamShape, set_aside: Option<&Tuner>) -> Result<()> {
+        self.print(&format!("# Tuning {}, on host memory. Times are in microseconds.", team(shape)))?;
         if let Some(tuner) = set_aside {
-            report.print(&format!("# The defaults are those without {}.", tuner.name))?;
+            self.print(&format!("# The defaults are those without {}.", tuner.name))?;
         }
-        report.line(["# collective", "size", "default", "time", "best", "time", "gain", "row"])?;
-        Ok(report)
+        self.line(["# collective", "size", "default", "time", "best", "time", "gain", "row"])
     }
 
     pub fn add(&mut self, Finding { point, usual, best, verdict, .. }: &Finding) -> Result<()> {

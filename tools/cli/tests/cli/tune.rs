@@ -141,6 +141,8 @@ fn tune_refuses_before_it_measures() {
         ("tune alltoallv", "alltoallv cannot be tuned by size"),
         ("tune -b 2M -e 1M", "is above -e"),
         ("tune alltoall --ranks 4 -e 8", "raise -e"),
+        ("tune -e 1000T", "are available"),
+        ("tune --ranks 1", "one rank has nothing to choose"),
         ("tune --budget 0", "it takes seconds"),
     ] {
         assert_eq!(run_in(&directory, arguments).failed_with(message).stdout, "");
