@@ -134,6 +134,12 @@ impl Context {
         }
     }
 
+    /// Like `progress`, but never gives up the core: the caller decides how to wait.
+    #[inline]
+    pub fn advance(self) -> Activity {
+        if self.0.running.load(Relaxed) == 0 { Activity::Idle } else { self.poll().activity }
+    }
+
     #[inline(never)]
     fn progress_running(self) {
         let pulse = self.poll();

@@ -126,7 +126,7 @@ impl Scheduler {
                     let error = self.tasks[id].failure.clone();
                     self.ended.push(Completion { task: id, error });
                 }
-            } else if !has_asked {
+            } else if !has_asked && !self.tasks[id].options.standing {
                 has_asked = self.ask_if_due(id, wait, now, stagger);
             }
         }
@@ -227,6 +227,9 @@ impl Scheduler {
     #[cold]
     pub(super) fn record_failure(&mut self, id: TaskId, error: Error) -> i32 {
         let task = &self.tasks[id];
+        if task.options.standing {
+            return self.tasks[id].failure.insert(error).status() as i32;
+        }
         let (status, who) = (error.status() as i32, self.describe(task.owner, 0));
         if let Some(watch) = self.watch.as_ref().filter(|_| !task.is_known_to_all) {
             watch.announce(Failure {

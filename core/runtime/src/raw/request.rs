@@ -33,6 +33,8 @@ pub struct Options {
     pub persistent: bool,
     /// The caller does nothing but wait for it, so `post` may wait a little itself.
     pub blocking: bool,
+    /// It may rightly wait for ever, so it causes no stall report, and only its caller hears if it fails.
+    pub standing: bool,
     /// Matches by this instead of by the order of init calls.
     pub tag: Option<u32>,
     /// Runs from each post.

@@ -72,14 +72,15 @@ pub(super) struct Task {
 pub(super) struct Behaviour {
     pub persistent: bool,
     pub blocking: bool,
+    pub standing: bool,
     pub timeout: Option<Duration>,
     pub callback: Option<Callback>,
 }
 
 impl From<&Options> for Behaviour {
     #[inline(always)]
-    fn from(&Options { persistent, blocking, timeout, callback, .. }: &Options) -> Self {
-        Self { persistent, blocking, timeout, callback }
+    fn from(&Options { persistent, blocking, standing, timeout, callback, .. }: &Options) -> Self {
+        Self { persistent, blocking, standing, timeout, callback }
     }
 }
 
