@@ -1,0 +1,151 @@
+//! A call on memory that the Python package lends, and the request that runs it.
+
+use tutti::raw::{self, Arguments, Blocks, Buffer, Integers, Options, Which};
+use tutti_component::{CollType, Datatype, Error, MemoryType, Rank, ReduceOp, Result, Scalar, Stream, bail};
+
+/// An address and a length in bytes.
+pub type Block = (usize, usize);
+
+/// The input or output of a call.
+pub enum Side {
+    Whole(Block),
+    /// A block for each rank, anywhere in memory.
+    Ragged {
+        addresses: Vec<usize>,
+        lengths: Vec<usize>,
+    },
+}
+
+impl Side {
+    pub const NONE: Self = Self::Whole((0, 0));
+
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Whole((_, len)) => *len,
+            Self::Ragged { lengths, .. } => lengths.iter().sum(),
+        }
+    }
+}
+
+/// A collective, with the sides of [`tutti_component::Collective`].
+///
+/// Its memory must stay valid until the [`Posted`] that it gives has ended or been dropped.
+pub struct Call {
+    kind: CollType,
+    input: Side,
+    output: Side,
+    root: Rank,
+    memory: MemoryType,
+    scalar: Scalar,
+    op: ReduceOp,
+    /// The elements in each block of a `reduce_scatterv`.
+    counts: Vec<usize>,
+}
+
+impl Call {
+    pub fn new(kind: CollType, input: Side, output: Side, root: Rank, memory: MemoryType) -> Self {
+        let (scalar, op, counts) = (Scalar::Uint8, ReduceOp::Sum, Vec::new());
+        Self { kind, input, output, root, memory, scalar, op, counts }
+    }
+
+    /// Makes it a reduction. The blocks of a ragged input must follow one another.
+    pub fn reducing(mut self, scalar: Scalar, op: ReduceOp) -> Self {
+        (self.scalar, self.op) = (scalar, op);
+        if let Side::Ragged { addresses, lengths } = &self.input {
+            self.counts = lengths.iter().map(|len| len / scalar.size()).collect();
+            self.input = Side::Whole((addresses.first().copied().unwrap_or(0), self.input.len()));
+        }
+        self
+    }
+
+    /// The bytes of its larger side.
+    pub fn len(&self) -> usize {
+        self.input.len().max(self.output.len())
+    }
+
+    /// Starts it, at the end of `stream` if there is one.
+    #[inline]
+    pub fn post(&self, team: raw::Team, options: &Options, stream: Option<Stream>) -> Result<Posted> {
+        let request = team.init(self, options).map_err(|error| error.during(self.kind))?;
+        let posted = Posted(request);
+        match stream {
+            Some(stream) => request.post_on(self.memory, stream)?,
+            None => request.post()?,
+        }
+        Ok(posted)
+    }
+
+    fn side(&self, which: Which) -> &Side {
+        if which == Which::Src { &self.input } else { &self.output }
+    }
+}
+
+// SAFETY: the Python package takes each block from a dense tensor. It holds the tensor throughout a
+// blocking call, and `python::Operation` holds it for any other. A `Posted` cannot be dropped while it runs.
+unsafe impl Arguments for Call {
+    fn kind(&self) -> CollType {
+        self.kind
+    }
+
+    // The core finds out by itself where the two sides coincide.
+    fn in_place(&self) -> bool {
+        false
+    }
+
+    fn root(&self) -> u64 {
+        self.root.into()
+    }
+
+    fn op(&self) -> Result<ReduceOp> {
+        Ok(self.op)
+    }
+
+    fn buffer(&self, which: Which) -> Result<Buffer> {
+        let &Side::Whole((address, len)) = self.side(which) else {
+            bail!(InvalidParam, "{which} must be one block");
+        };
+        let count = (len / self.scalar.size()) as u64;
+        Ok(Buffer { address, count, datatype: self.scalar.into(), memory: Some(self.memory) })
+    }
+
+    fn blocks(&self, which: Which, _ranks: usize, _displaced: bool) -> Result<Blocks<'_>> {
+        let (address, counts, displacements, datatype) = match self.side(which) {
+            Side::Ragged { addresses, lengths } => {
+                (0, lengths, Some(Integers::Usize(addresses)), Datatype::BYTES)
+            }
+            // UCC passes the counts of reduce_scatterv with its output, which is one of their blocks.
+            &Side::Whole((address, _)) => (address, &self.counts, None, self.scalar.into()),
+        };
+        let (counts, memory) = (Integers::Usize(counts), Some(self.memory));
+        Ok(Blocks { address, counts, displacements, datatype, memory })
+    }
+}
+
+/// A request of the core. Dropping it stops it, and returns once the core has let go of its memory.
+pub struct Posted(&'static raw::Request);
+
+impl Posted {
+    /// How it ended, unless it is still running.
+    #[inline]
+    pub fn outcome(&self) -> Option<Result<()>> {
+        (self.0.status() != raw::Request::RUNNING).then(|| self.0.wait())
+    }
+
+    /// Gives it up if it is running, which needs nothing from any peer.
+    pub fn stop(&self, reason: Error) {
+        if self.outcome().is_none() {
+            self.0.abort(reason);
+            _ = self.0.wait();
+        }
+    }
+}
+
+impl Drop for Posted {
+    #[inline]
+    fn drop(&mut self) {
+        if self.0.status() == raw::Request::RUNNING {
+            self.stop(tutti_component::error!(Failed, "it was abandoned"));
+        }
+        _ = self.0.finalize();
+    }
+}

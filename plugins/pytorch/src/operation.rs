@@ -1,0 +1,72 @@
+//! Something in flight, which any thread may look at, wait for or give up.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use parking_lot::Mutex;
+use tutti_component::{Error, Rank, Result};
+
+use crate::call::Posted;
+use crate::pairs::{Pairs, Receipt, Ticket, Transfer};
+
+/// How an operation ended. A message that arrived gives its sender.
+pub type Outcome = Result<Option<Rank>>;
+
+pub enum Stage {
+    Collective(Posted),
+    Unmatched(Arc<Pairs>, Ticket),
+    Transfer(Transfer),
+    Ended(Outcome),
+}
+
+impl Stage {
+    pub fn receiving(pairs: &Arc<Pairs>, receipt: Receipt) -> Self {
+        match receipt {
+            Receipt::Matched(transfer) => Self::Transfer(transfer),
+            Receipt::Waiting(ticket) => Self::Unmatched(pairs.clone(), ticket),
+        }
+    }
+}
+
+pub struct Operation {
+    stage: Mutex<Stage>,
+    /// Python has been told of its end, so the driver need not report it.
+    pub is_seen: AtomicBool,
+}
+
+impl Operation {
+    pub fn new(stage: Stage) -> Self {
+        Self { stage: Mutex::new(stage), is_seen: false.into() }
+    }
+
+    /// How it ended, unless it is still running.
+    pub fn outcome(&self) -> Option<Outcome> {
+        let mut stage = self.stage.lock();
+        loop {
+            *stage = match &*stage {
+                Stage::Collective(request) => Stage::Ended(request.outcome()?.map(|()| None)),
+                Stage::Unmatched(pairs, ticket) => {
+                    pairs.claim(*ticket)?.map_or_else(|error| Stage::Ended(Err(error)), Stage::Transfer)
+                }
+                Stage::Transfer(transfer) => {
+                    Stage::Ended(transfer.outcome()?.map(|()| Some(transfer.source)))
+                }
+                Stage::Ended(outcome) => return Some(outcome.clone()),
+            };
+        }
+    }
+
+    /// Ends it now, with `reason` unless it has ended by itself.
+    pub fn stop(&self, reason: Error) {
+        let mut stage = self.stage.lock();
+        match &*stage {
+            Stage::Collective(request) => request.stop(reason),
+            Stage::Transfer(transfer) => transfer.stop(reason),
+            Stage::Unmatched(pairs, ticket) => {
+                pairs.withdraw(*ticket);
+                *stage = Stage::Ended(Err(reason));
+            }
+            Stage::Ended(_) => {}
+        }
+    }
+}

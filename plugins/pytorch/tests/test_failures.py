@@ -1,0 +1,110 @@
+"""Deaths, mismatches, timeouts and Ctrl-C are exceptions."""
+
+import os
+import signal
+from collections.abc import Callable
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+
+import jobs
+import pytest
+import torch
+import torch.distributed as dist
+from jobs import on_ranks
+from torch.nn.parallel import DistributedDataParallel
+
+DIED = r"rank 2 \(host .*, pid \d+\) died"
+
+
+@on_ranks(3, killed=[2], UCC_ON_ERROR="abort")
+def test_a_death_is_named_however_the_call_is_awaited(rank: int, size: int) -> None:
+    survivors, model = dist.new_group([0, 1]), DistributedDataParallel(torch.nn.Linear(2, 2))
+    data = torch.ones(4)
+    if rank == 2:
+        jobs.await_signal("0 posted")
+        jobs.await_signal("1 posted")
+        os.kill(os.getpid(), signal.SIGKILL)
+    work = dist.all_reduce(data, async_op=True)
+    future = work.get_future()
+    jobs.signal(f"{rank} posted")
+    for call in (
+        future.wait,
+        work.wait,
+        lambda: work.get_future().wait(),
+        lambda: dist.all_reduce(data),
+        lambda: dist.recv(data, 2),
+        lambda: model(torch.ones(2)).sum().backward(),
+    ):
+        with pytest.raises(RuntimeError, match=DIED):
+            call()
+    assert isinstance(work.exception(), dist.DistBackendError) and not work.is_success()
+    data = torch.ones(1)
+    dist.all_reduce(data, group=survivors)
+    assert data.item() == 2
+
+
+@on_ranks(2)
+def test_mismatched_calls_are_shown(rank: int, size: int) -> None:
+    data = torch.ones(4)
+    calls: list[Callable[[Any], object]] = [
+        lambda group: dist.all_reduce(torch.ones(4 + rank), group=group),
+        lambda group: dist.all_reduce(data.int() if rank else data, group=group),
+        lambda group: dist.all_reduce(data, dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM, group),
+        lambda group: dist.barrier(group) if rank else dist.all_reduce(data, group=group),
+    ]
+    for call in calls:
+        with pytest.raises(dist.DistBackendError, match="mismatched calls.*allreduce of 16 bytes"):
+            call(dist.new_group())
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_calls_time_out(rank: int, size: int) -> None:
+    brief, data = timedelta(milliseconds=30), torch.ones(2)
+    group, other = dist.new_group(timeout=brief), dist.new_group()
+    opts: Any = dist.AllreduceOptions()
+    opts.timeout, opts.asyncOp = brief, False
+    calls: list[Callable[[], object]] = [
+        lambda: dist.all_reduce(data, group=group),
+        lambda: dist.all_reduce(data, group=group, async_op=True).get_future().wait(),
+        lambda: dist.recv(data, 1, group),
+        lambda: dist.recv(data, group=group, tag=1),
+        lambda: other.allreduce([data], opts),
+    ]
+    for call in calls if rank == 0 else []:
+        with pytest.raises(RuntimeError, match="timed out after 30ms"):
+            call()
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_ctrl_c_interrupts_a_call_and_the_peer_hears_of_it(rank: int, size: int) -> None:
+    data, group = torch.ones(2), dist.new_group()
+    if rank == 1:
+        jobs.await_signal("interrupted")
+        dist.send(data * 5, 0)
+        with pytest.raises(dist.DistBackendError, match="rank 0 .* gave up: it was interrupted"):
+            dist.all_reduce(torch.ones(1 << 22), group=group)
+        dist.barrier()
+        return
+
+    def interrupt_if_waiting(number: int, frame: FrameType | None) -> None:
+        """Raises once two signals in a row have found the backend at one instruction: its wait."""
+        assert frame
+        if frame.f_code.co_name in ("allreduce", "block") and frame.f_lasti == last[0]:
+            raise KeyboardInterrupt
+        last[0] = frame.f_lasti
+
+    last = [-1]
+    signal.signal(signal.SIGALRM, interrupt_if_waiting)
+    signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+    with pytest.raises(KeyboardInterrupt):
+        dist.all_reduce(torch.ones(1 << 22), group=group)
+    work: Any = dist.irecv(data, 1)
+    with pytest.raises(KeyboardInterrupt):
+        work.wait()
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    jobs.signal("interrupted")
+    assert work.wait() and data.tolist() == [5, 5]
+    dist.barrier()

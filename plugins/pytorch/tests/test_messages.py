@@ -1,0 +1,130 @@
+"""Sends and receives."""
+
+from typing import Any
+
+import jobs
+import pytest
+import torch
+import torch.distributed as dist
+from jobs import assert_equal, on_ranks
+
+LARGE = 1 << 20
+
+
+def start(call: Any, *arguments: Any, **options: Any) -> Any:
+    return call(*arguments, **options)
+
+
+@on_ranks(2)
+def test_messages_match_by_tag_and_then_in_order(rank: int, size: int) -> None:
+    letters = [(7, 3), (0, LARGE), (7, 0), (7, LARGE), (2**31 - 1, 1), (0, 5)]
+    contents = [torch.arange(count) + index for index, (_, count) in enumerate(letters)]
+    if rank == 0:
+        works = [start(dist.isend, data, 1, tag=tag) for data, (tag, _) in zip(contents, letters)]
+        for work in works:
+            work.wait()
+        return
+    for index in sorted(range(len(letters)), key=lambda index: -letters[index][0]):
+        strided = torch.zeros(2 * len(contents[index]), dtype=torch.int64)[::2]
+        assert dist.recv(strided, 0, tag=letters[index][0]) == 0
+        assert_equal(strided, contents[index])
+
+
+@on_ranks(2, 3)
+def test_a_batch_goes_round_a_ring(rank: int, size: int) -> None:
+    for rows in (2, 1024):
+        sent, received = torch.arange(rows * 512).view(rows, 512), torch.zeros(512, rows).long().t()
+        batch = [
+            dist.P2POp(dist.isend, (sent + rank).t().contiguous().t(), (rank + 1) % size),
+            dist.P2POp(dist.irecv, received, (rank - 1) % size),
+        ]
+        for work in dist.batch_isend_irecv(batch):
+            work.wait()
+        assert_equal(received, sent + (rank - 1) % size)
+
+
+def test_receives_from_any_source_mix_with_named_ones(capfd: pytest.CaptureFixture[str]) -> None:
+    def body(rank: int, size: int) -> None:
+        if rank:
+            for turn in range(5):
+                dist.send(torch.full((LARGE // 8,), 10 * rank + turn), 0)
+            jobs.await_signal("named")
+            dist.send(torch.full((rank,), rank), 0)
+            return
+        seen: dict[int, list[int]] = {peer: [] for peer in range(1, size)}
+        for _ in range(5 * (size - 1)):
+            data = torch.zeros(LARGE // 8, dtype=torch.int64)
+            seen[dist.recv(data)].append(int(data[-1]))
+        assert seen == {peer: [10 * peer + turn for turn in range(5)] for peer in seen}
+        jobs.signal("named")
+        for peer in seen:
+            data = torch.zeros(peer, dtype=torch.int64)
+            dist.recv(data, peer)
+            assert data.tolist() == [peer] * peer
+
+    jobs.run(body, 4)
+    assert "ERROR" not in capfd.readouterr().err.upper()
+
+
+@on_ranks(3)
+def test_the_earliest_receive_that_accepts_a_message_gets_it(rank: int, size: int) -> None:
+    if rank == 0:
+        boxes = [torch.zeros(1) for _ in range(3)]
+        works = [start(dist.irecv, box, source) for box, source in zip(boxes, [None, 1, None])]
+        jobs.signal("posted")
+        works[1].wait()
+        jobs.signal("two came")
+        assert all(work.wait() for work in works)
+        assert [box.item() for box in boxes] == [1, 2, 3]
+        assert [work._source_rank() for work in works] == [1, 1, 2]
+        return
+    jobs.await_signal("posted" if rank == 1 else "two came")
+    for number in [1.0, 2.0] if rank == 1 else [3.0]:
+        dist.send(torch.tensor([number]), 0)
+
+
+@on_ranks(2)
+def test_a_receive_from_any_source_moves_during_a_collective(rank: int, size: int) -> None:
+    data = torch.full((8 * LARGE,), float(rank))
+    if rank == 0:
+        work = start(dist.irecv, data)
+        jobs.signal("posted")
+        dist.barrier()
+        work.wait()
+    else:
+        jobs.await_signal("posted")
+        dist.send(data, 0)
+        dist.barrier()
+    assert data.min() == 1
+
+
+@on_ranks(3)
+def test_a_receive_from_any_source_fails_only_once_no_sender_is_left(rank: int, size: int) -> None:
+    data = torch.tensor([rank])
+    if rank == 1:
+        dist.destroy_process_group()
+        jobs.signal("one left")
+    elif rank == 2:
+        jobs.await_signal("posted")
+        dist.send(data, 0)
+    else:
+        jobs.await_signal("one left")
+        work = start(dist.irecv, data)
+        jobs.signal("posted")
+        work.wait()
+        assert (data.item(), work._source_rank()) == (2, 2)
+        with pytest.raises(dist.DistBackendError, match="no rank is left to send with tag 0; rank 1 "):
+            dist.recv(data)
+
+
+@on_ranks(2)
+def test_a_message_of_another_size_is_an_error(rank: int, size: int) -> None:
+    for tag, (sent, expected) in enumerate([(1, 2), (0, 2), (2, 0)]):
+        if rank == 0:
+            dist.send(torch.ones(sent), 1, tag=tag)
+            jobs.signal(f"sent {tag}")
+        else:
+            jobs.await_signal(f"sent {tag}")
+            with pytest.raises(dist.DistBackendError, match=f"sent {4 * sent} bytes to a tensor of"):
+                dist.recv(torch.ones(expected), 0, tag=tag)
+    dist.barrier()
