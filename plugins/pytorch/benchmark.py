@@ -129,7 +129,7 @@ def ddp(groups: dict[str, Any], options: argparse.Namespace) -> None:
         return step
 
     actions = {name: trainer(group) for name, group in groups.items()}
-    times = compare(actions | {"No-op hook": trainer(groups["Tutti"], noop_hook)}, options.turns, 0.4)
+    times = compare(actions | {"No-op hook": trainer(groups["Tutti"], noop_hook)}, options.turns, 0.2)
     head("Backend", "Step (ms)", "Overhead (ms)")
     for name, each in times.items():
         show(name, f"{each * 1e3:.1f}", f"{(each - times['No-op hook']) * 1e3:.1f}")

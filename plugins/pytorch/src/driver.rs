@@ -22,10 +22,18 @@ const SHORTEST_NAP: Duration = Duration::from_micros(50);
 const TICKS_BEFORE_SLEEP: u32 = 100;
 /// Idle polls between looks at the clock and offers of the core: a few microseconds.
 const POLLS_PER_LOOK: u32 = 64;
-/// How long nothing may move before a waiting caller starts to nap.
-const CALLER_PATIENCE: Duration = Duration::from_millis(2);
-/// The same for the thread, whose core has better things to do.
-const THREAD_PATIENCE: Duration = Duration::from_micros(100);
+
+/// How someone waits while nothing moves.
+#[derive(Clone, Copy)]
+struct Patience {
+    spin: Duration,
+    /// After that a nap is the lull so far divided by this, so it adds little to any wait.
+    nap_divisor: u32,
+}
+
+const CALLER: Patience = Patience { spin: Duration::from_millis(2), nap_divisor: 16 };
+/// The thread's core has better things to do.
+const THREAD: Patience = Patience { spin: Duration::from_micros(100), nap_divisor: 3 };
 
 /// Tells how long nothing has moved.
 #[derive(Default)]
@@ -35,8 +43,8 @@ struct Lull {
 }
 
 impl Lull {
-    /// Polls once, and gives the time to nap for if the lull has outlasted `patience`.
-    fn poll(&mut self, context: Context, patience: Duration) -> Option<Duration> {
+    /// Polls once, and gives the time to nap for if it is time for one.
+    fn poll(&mut self, context: Context, patience: Patience) -> Option<Duration> {
         if context.advance() == Activity::Moved {
             *self = Self::default();
             return None;
@@ -46,12 +54,11 @@ impl Lull {
             return None;
         }
         let lasted = self.since.get_or_insert_with(Instant::now).elapsed();
-        if lasted < patience {
+        if lasted < patience.spin {
             thread::yield_now();
             return None;
         }
-        // In proportion, so that napping adds little to any wait.
-        Some((lasted / 16).clamp(SHORTEST_NAP, TICK))
+        Some((lasted / patience.nap_divisor).clamp(SHORTEST_NAP, TICK))
     }
 }
 
@@ -99,7 +106,7 @@ impl Driver {
         let (mut lull, start) = (Lull::default(), Instant::now());
         let mut polls = 0u32;
         let found = loop {
-            let nap = lull.poll(self.context, CALLER_PATIENCE);
+            let nap = lull.poll(self.context, CALLER);
             polls = polls.wrapping_add(1);
             let found = outcome();
             if found.is_some() || polls.is_multiple_of(POLLS_PER_LOOK) && start.elapsed() >= limit {
@@ -159,7 +166,7 @@ impl Driver {
                 lull = Lull::default();
                 self.has_work.wait_for(&mut docket, TICK);
             } else {
-                let nap = MutexGuard::unlocked(&mut docket, || lull.poll(self.context, THREAD_PATIENCE));
+                let nap = MutexGuard::unlocked(&mut docket, || lull.poll(self.context, THREAD));
                 if nap.is_some_and(|nap| !self.has_work.wait_for(&mut docket, nap).timed_out()) {
                     lull = Lull::default();
                 }

@@ -12,10 +12,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import Variable
 from torch.futures import Future
 
 from ._native import Operation, Team
 from ._session import Session
+
+_JOIN_IN_SECONDS = 0.5
 
 
 def seconds(timeout: timedelta | None, default: float) -> float:
@@ -146,6 +149,7 @@ class Work(Finished):
             else:
                 promise = self._promise = self._promise or Future()
                 self._session.context.hurry()
+                self._join_in_after_backward()
         results = self._results
 
         # DDP crashes on a future that was failed with `set_exception`, but not on one that raises.
@@ -155,6 +159,19 @@ class Work(Finished):
             return results
 
         return promise.then(unwrap)
+
+    def _join_in_after_backward(self) -> None:
+        """Has the thread that runs a backward pass make progress itself once the pass is over.
+
+        DDP would only put it to sleep on the future, and the ranks' progress threads, which wake on
+        whichever core, take twice as long. The limit is for a caller that does not mean to wait.
+        """
+
+        def join_in() -> None:
+            self.block(_JOIN_IN_SECONDS)
+
+        if not self.is_message and torch._C._current_graph_task_id() != -1:
+            Variable._execution_engine.queue_callback(join_in)
 
 
 class Joined(Finished):
