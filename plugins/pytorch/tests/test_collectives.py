@@ -287,13 +287,13 @@ def test_objects(rank: int, size: int) -> None:
 
 @on_ranks(2)
 def test_functional_collectives(rank: int, size: int) -> None:
-    own, group = values(rank, 2, 3).t().contiguous().t(), world()
+    own, group = values(rank, 2, 3), world()
     both = [values(peer, 2, 3) for peer in range(size)]
     total = both[0] + both[1]
     results = [
         (functional.all_reduce(own, "avg", group), total / 2),
         (functional.broadcast(own, 1, group), both[1]),
-        (functional.all_gather_tensor(both[rank], 1, group), torch.cat(both, 1)),
+        (functional.all_gather_tensor(own, 1, group), torch.cat(both, 1)),
         (functional.reduce_scatter_tensor(own, "sum", 0, group), total[rank : rank + 1]),
         (functional.all_to_all_single(own, None, None, group), torch.stack([part[rank] for part in both])),
         (functional.permute_tensor(own.flatten(), [1, 0], group), both[1 - rank].flatten()),

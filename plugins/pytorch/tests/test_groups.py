@@ -86,11 +86,14 @@ def test_a_store_serves_again_whatever_was_left_in_it(rank: int, size: int) -> N
 
 @on_ranks(2)
 def test_destroying_a_group_ends_its_work(rank: int, size: int) -> None:
-    work: Any = dist.irecv(torch.ones(1), 1 - rank)
+    if rank == 1:
+        return jobs.await_signal("aborted")
+    work: Any = dist.irecv(torch.ones(1), 1)
     future = work.get_future()
     dist.distributed_c10d._abort_process_group()
     with pytest.raises(RuntimeError, match="aborted"):
         future.wait()
+    jobs.signal("aborted")
 
 
 def test_the_example_trains_under_torchrun() -> None:

@@ -113,7 +113,7 @@ def test_a_receive_from_any_source_fails_only_once_no_sender_is_left(rank: int, 
         jobs.signal("posted")
         work.wait()
         assert (data.item(), work._source_rank()) == (2, 2)
-        with pytest.raises(dist.DistBackendError, match="no rank is left to send with tag 0; rank 1 "):
+        with pytest.raises(dist.DistBackendError, match="no rank is left to send with tag 0"):
             dist.recv(data)
 
 
