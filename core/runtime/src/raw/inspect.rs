@@ -1,6 +1,6 @@
 //! What the measuring tools ask of a running job.
 
-use tutti_component::{CollType, Devices, MemoryType, Result};
+use tutti_component::{CollType, Devices, MemoryType, Result, TeamShape};
 
 use super::tasks::Route;
 use super::{Request, Team};
@@ -16,6 +16,11 @@ impl Team {
     pub fn nodes(&self) -> Result<Vec<u32>> {
         self.context
             .with(|core| Ok(core.teams.check(self.id, self.incarnation)?.info(self.id).nodes.to_vec()))
+    }
+
+    /// What selection goes by.
+    pub fn shape(&self) -> Result<TeamShape> {
+        self.context.with(|core| Ok(core.teams.check(self.id, self.incarnation)?.shape))
     }
 
     /// Who is asked to run a call on this team, and in which order.

@@ -78,7 +78,11 @@ impl Report<'_> {
             }
         }
         for link in self.links.iter().filter(|link| link.is_slow(measure)) {
-            rectangle(square(link.from, link.to), scale.stroke(if cell > 8 { 2 } else { 1 }, WARNING))?;
+            // A path, because in SVG the outline of a rectangle has no width.
+            let [x, y, ..] = square(link.from, link.to);
+            let corners = [(0, 0), (1, 0), (1, 1), (0, 1), (0, 0), (1, 0)];
+            let frame = corners.map(|(right, down)| scale.at(LEFT + x + right * side, TOP + y + down * side));
+            area.draw(&PathElement::new(frame, scale.stroke(if cell > 8 { 2 } else { 1 }, WARNING)))?;
         }
 
         let (width, y) = (ranks * cell - 1, ranks * cell + 12);

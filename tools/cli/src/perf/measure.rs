@@ -16,6 +16,9 @@ use crate::rig::{self, Buffers, Call, Pattern, Runner, Terms};
 const PAGE: usize = 4096;
 /// The timed iterations are clocked in this many laps, so that one hiccup can be told from a cliff.
 const LAPS: u64 = 3;
+/// The sizes that are run in before a sweep, and how often.
+const RUN_IN_BYTES: usize = 64 << 10;
+const RUN_IN_CALLS: usize = 64;
 
 pub enum Outcome {
     Row(Box<Row>),
@@ -82,6 +85,22 @@ impl<'a> Bench<'a> {
             buffers,
             fills: 0,
         })
+    }
+
+    /// Takes a TL through its rotating buffers, whose first use costs page faults that would pass
+    /// for a cliff. Each small size is run that is at least twice the one before.
+    pub fn run_in(&self, cases: &[Case]) -> Result<()> {
+        let mut least = 1;
+        for case in cases {
+            if (least..=RUN_IN_BYTES).contains(&case.block_bytes()) {
+                least = 2 * case.block_bytes();
+                let layout = Layout::new(case.test, case.root, self.team.rank(), self.team.size());
+                let operation = self.operation(case, &layout, case.test.kind() == CollType::Bcast, 0);
+                self.buffers.fill(operation.input, &[0; PAGE])?;
+                (0..RUN_IN_CALLS).flat_map(|_| &operation.steps).try_for_each(Call::run)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn measure(&mut self, case: &Case, candidate: &Candidate, cycle: u64) -> Result<Outcome> {

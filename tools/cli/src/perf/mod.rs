@@ -180,6 +180,9 @@ impl<'a> Sweep<'a> {
             table.note(format_args!("It does not serve these calls on these ranks"))?;
             return Ok(false);
         }
+        if self.flags.warmup_iters > 0 {
+            bench.run_in(&self.cases)?;
+        }
         let (cycles, mut took_any) = (self.flags.run_cycles, false);
         for cycle in (0..).take_while(|&cycle| cycles == 0 || cycle < cycles) {
             for case in &self.cases {
