@@ -9,6 +9,8 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
 use super::mix;
+use crate::settings::Config;
+use crate::settings::core::{DOMAIN_NAME, NODE_NAME};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Placement {
@@ -38,10 +40,21 @@ impl fmt::Display for Placement {
 }
 
 impl Placement {
-    pub fn of_this_thread() -> Self {
+    /// The calling thread's, with the node and domain that the settings name.
+    pub fn with_names(config: &Config) -> Self {
+        let (found, core) = (Self::of_this_thread(), config.core());
+        let domain = match core.text(&DOMAIN_NAME) {
+            "" => domain(Path::new("/sys/devices/system/cpu"), &found.cpus),
+            name => digest(0, name.as_bytes()),
+        };
+        // A name only divides a node: it cannot let two hosts share memory.
+        Self { node: digest(found.node, core.text(&NODE_NAME).as_bytes()), domain, ..found }
+    }
+
+    fn of_this_thread() -> Self {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let boot = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| host.clone().into());
-        let kernel = boot.iter().fold(0, |identity, &byte| mix(identity, byte.into()));
+        let kernel = digest(0, &boot);
         let network = fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino());
         let node = mix(mix(kernel, network), rustix::process::geteuid().as_raw().into());
         let allowed = sched_getaffinity(None).ok();
@@ -51,6 +64,34 @@ impl Placement {
         let quotas = quotas(Path::new("/sys/fs/cgroup"), &membership);
         Self { host, pid: std::process::id(), kernel, node, domain: 0, cpus, quotas }
     }
+}
+
+fn digest(seed: u64, bytes: &[u8]) -> u64 {
+    bytes.iter().fold(seed, |identity, &byte| mix(identity, byte.into()))
+}
+
+/// Identifies the NUMA node and the last-level cache of these processors. Either counts only if it
+/// holds them all, so ranks that may run anywhere share one domain.
+fn domain(sysfs: &Path, cpus: &BTreeSet<u16>) -> u64 {
+    let Some(first) = cpus.first().map(|cpu| sysfs.join(format!("cpu{cpu}"))) else { return 0 };
+    let entries = |directory: &Path| fs::read_dir(directory).into_iter().flatten().flatten();
+    let read = |directory: &Path, file| fs::read_to_string(directory.join(file)).ok();
+    let numa = entries(&first)
+        .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"node"))
+        .find_map(|node| read(&node.path(), "cpulist"));
+    let caches = entries(&first.join("cache")).map(|entry| entry.path());
+    let cache = caches.filter_map(|at| Some((read(&at, "level")?, read(&at, "shared_cpu_list")?))).max();
+    let lists = [numa, cache.map(|(_, sharers)| sharers)].into_iter().flatten();
+    let holders = lists.filter(|list| cpus.iter().all(|&cpu| is_listed(cpu, list)));
+    holders.fold(0, |identity, list| digest(identity, list.as_bytes()))
+}
+
+/// Whether `cpu` is in a list such as `0-3,8`.
+fn is_listed(cpu: u16, list: &str) -> bool {
+    list.trim().split(',').any(|item| {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        matches!((first.parse(), last.parse()), (Ok(first), Ok(last)) if (first..=last).contains(&cpu))
+    })
 }
 
 /// The limits of a process's cgroup and of its ancestors, given the text of `/proc/self/cgroup`.
@@ -127,6 +168,35 @@ mod tests {
     fn a_quota_crowds_ranks_that_have_cores_of_their_own() {
         assert!(crowded(&[&[0], &[1], &[2]], &[Quota { cgroup: 1, millicores: 2000 }]));
         assert!(!crowded(&[&[0], &[1], &[2]], &[Quota { cgroup: 1, millicores: 3000 }]));
+    }
+
+    #[test]
+    fn a_domain_is_a_cache_within_a_numa_node() {
+        // Two NUMA nodes of two caches each, with the second thread of each core numbered from 8.
+        let sysfs = tempfile::tempdir().unwrap();
+        for cpu in 0..16 {
+            let list = |len: u16| {
+                let first = cpu % 8 / len * len;
+                format!("{first}-{},{}-{}\n", first + len - 1, first + 8, first + len + 7)
+            };
+            for (file, text) in [
+                (format!("node{}/cpulist", cpu % 8 / 4), list(4)),
+                ("cache/index2/level".into(), "2\n".into()),
+                ("cache/index2/shared_cpu_list".into(), format!("{},{}\n", cpu % 8, cpu % 8 + 8)),
+                ("cache/index3/level".into(), "3\n".into()),
+                ("cache/index3/shared_cpu_list".into(), list(2)),
+            ] {
+                let path = sysfs.path().join(format!("cpu{cpu}/{file}"));
+                fs::create_dir_all(path.parent().unwrap()).unwrap();
+                fs::write(path, text).unwrap();
+            }
+        }
+        let of = |cpus: &[u16]| domain(sysfs.path(), &cpus.iter().copied().collect());
+        assert_eq!([of(&[1]), of(&[9]), of(&[0, 1, 8])], [of(&[0]); 3]);
+        assert_eq!(of(&[0, 3]), of(&[1, 2]));
+        let distinct = [of(&[0]), of(&[2]), of(&[4]), of(&[0, 3]), of(&[4, 7]), of(&[3, 4])];
+        assert_eq!(BTreeSet::from(distinct).len(), distinct.len());
+        assert_eq!([of(&[3, 4]), of(&[0, 15]), of(&[99])], [0; 3]);
     }
 
     #[test]

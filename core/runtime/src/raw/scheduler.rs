@@ -95,7 +95,7 @@ impl Scheduler {
             }
         }
         let mut peers = Peers::default();
-        peers.add(endpoint, &Placement::of_this_thread());
+        peers.add(endpoint, &Placement::with_names(&config));
         Ok(Self {
             context,
             devices: library.devices.clone(),

@@ -30,6 +30,8 @@ settings! {
     CONFIG_FILE: Text, "auto", "The settings file. Empty reads none.";
     TUNER_FILE: Text, "auto", "A tuner file, whose rows must be equal on all ranks. `auto` takes `NCCL_TUNER_CONFIG_FILE`, and empty reads none.";
     CROWDED: Choice(&["auto", "y", "n"]), "auto", "Whether ranks outnumber their cores, and so yield while they wait. `auto` goes by affinity and cgroup quota.", shared;
+    NODE_NAME: Text, "", "Ranks of one host that differ in it count as different nodes, and share no memory.";
+    DOMAIN_NAME: Text, "", "Names this rank's group within its node, in place of the cache and NUMA node that its affinity mask lies in.";
     REPRODUCIBLE: Flag, "n", "Whether reductions run only algorithms that combine all inputs at once and in rank order, so that their bits depend on nothing but the inputs.", shared;
     MIXED_MEMORY: Flag, "y", "Whether one call may have host memory on some ranks and GPU memory on others. Where every rank has a GPU, `n` spares each call on host memory a small exchange.", shared;
     ON_ERROR: Choice(&["auto", "abort", "return"]), "auto", "What a failure after post does. `auto` aborts under MPI and returns a status elsewhere.";
