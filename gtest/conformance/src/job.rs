@@ -6,7 +6,9 @@ use std::thread;
 use parking_lot::Mutex;
 use tutti::raw::{Context, Library, Oob, Threading};
 use tutti::settings::Config;
+use tutti_component::Kind;
 
+use crate::layout;
 use crate::oob::Board;
 use crate::rank::Rank;
 use crate::subject::Setup;
@@ -28,13 +30,14 @@ impl Job {
 
     /// Starts groups of ranks that have not met each other. A group of one has no channel at all.
     pub fn start_apart(setup: Setup, groups: &[usize]) -> Self {
-        let config = Config::from_vars(None, setup.variables.clone());
         let seats = |&size: &usize| {
             let board = Board::new(size);
             (0..size).map(move |rank| (size > 1).then(|| (board.clone(), rank)))
         };
         let seats: Vec<_> = groups.iter().flat_map(seats).collect();
         let contexts = Watch::default().spawn("rank", seats.len(), |index| {
+            let place = (setup.kind == Kind::Cl).then(|| layout::variables(index)).into_iter().flatten();
+            let config = Config::from_vars(None, setup.variables.clone().into_iter().chain(place));
             let components = setup.components.iter().copied();
             let library = Library::with_components(config.clone(), Threading::MULTIPLE, components).unwrap();
             let mut oob = seats[index].as_ref().map(|(board, rank)| board.end(*rank));

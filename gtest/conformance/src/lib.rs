@@ -1,4 +1,4 @@
-//! The suite that every transport layer passes. A TL joins with a [`Subject`] in
+//! The suite that every layer passes. A TL or CL joins with a [`Subject`] in
 //! `tests/conformance.rs`, and gets a test for each algorithm in its manifest.
 //!
 //! Ranks are threads, each with a context of its own. These variables steer a run:
@@ -16,6 +16,7 @@ mod case;
 mod device;
 mod exercise;
 mod job;
+mod layout;
 mod live;
 mod oob;
 mod rank;

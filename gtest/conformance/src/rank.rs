@@ -7,10 +7,11 @@ use std::thread;
 use std::time::Duration;
 
 use tutti::raw::{Context, Options, Request, Team};
-use tutti_component::Result;
+use tutti_component::{Kind, Result};
 
 use crate::call::Call;
 use crate::exercise::Exercise;
+use crate::layout;
 use crate::live::Live;
 use crate::subject::Setup;
 use crate::trace::traced;
@@ -74,7 +75,11 @@ impl Rank<'_> {
         let (request, line) = traced(|| team.init(call, options));
         let is_traced = team.rank() == 0 && options.active_set.is_none() && call.moves_data;
         assert!(line.is_some() || !is_traced || request.is_err(), "nothing tells what runs {}", call.kind);
-        if let Some(line) = line.filter(|line| line.contains("cl/basic")) {
+        if let Some(line) = line.as_ref().filter(|_| self.setup.kind == Kind::Cl) {
+            if options.active_set.is_none() {
+                layout::check_runner(self.setup, self.size, team.size() as usize, call.kind, line);
+            }
+        } else if let Some(line) = line.filter(|line| line.contains("cl/basic")) {
             let forced = self.setup.forced.iter().find(|info| info.collective == call.kind);
             let (transport, algorithm) = line.rsplit_once(" @").expect("the line names an algorithm");
             let is_subject = transport.ends_with(&format!("tl/{}", self.setup.manifest.name))

@@ -7,6 +7,7 @@ use tutti_component::{AlgorithmInfo, Kind, Manifest};
 
 /// A transport layer that takes the suite.
 pub struct Subject {
+    pub(crate) kind: Kind,
     name: &'static str,
     pub(crate) label: &'static str,
     variables: BTreeMap<String, String>,
@@ -20,6 +21,7 @@ impl Subject {
     pub fn new(name: &'static str) -> Self {
         let components = registry::components().iter().collect();
         Self {
+            kind: Kind::Tl,
             name,
             label: name,
             variables: BTreeMap::new(),
@@ -27,6 +29,12 @@ impl Subject {
             rounds_once_up_to: 256,
             partner: None,
         }
+    }
+
+    /// The registered CL of this name, over `tl/shm` and `tl/tcp`, with ranks on several nodes.
+    pub fn layer(name: &'static str) -> Self {
+        let subject = Self { kind: Kind::Cl, ..Self::new(name) };
+        subject.set("UCC_TLS", "self,shm,tcp").set("UCC_TL_TCP_IFACE", "=lo").set("UCC_TL_TCP_CHANNELS", "1")
     }
 
     /// Sets a variable, such as `UCC_TL_TCP_IFACE`, in every job.
@@ -57,16 +65,17 @@ impl Subject {
     }
 
     pub(crate) fn manifest(&self) -> &'static Manifest {
-        let is_it = |entry: &&&Entry| entry.kind() == Kind::Tl && entry.manifest.name == self.name;
+        let is_it = |entry: &&&Entry| entry.kind() == self.kind && entry.manifest.name == self.name;
         let entry = self.components.iter().find(is_it);
-        &entry.unwrap_or_else(|| panic!("tl/{} is not among the components", self.name)).manifest
+        &entry.unwrap_or_else(|| panic!("{}/{} is not among the components", self.kind, self.name)).manifest
     }
 
     /// A set-up with its defaults, in which no other TL can stand in for it.
     pub(crate) fn setup(&self) -> Setup {
         let transports: Vec<_> = ["self", self.name].into_iter().chain(self.partner).collect();
         let is_wanted = |entry: &&Entry| match entry.kind() {
-            Kind::Cl => entry.manifest.name == "basic",
+            Kind::Cl => [self.name, "basic"].contains(&entry.manifest.name),
+            Kind::Tl if self.kind == Kind::Cl => ["self", "shm", "tcp"].contains(&entry.manifest.name),
             Kind::Tl => transports.contains(&entry.manifest.name),
             Kind::Mc | Kind::Ec => entry.manifest.name == "cpu",
         };
@@ -77,14 +86,22 @@ impl Subject {
         variables.insert("UCC_TLS".into(), transports.join(","));
         variables.extend(self.variables.clone());
         let components = self.components.iter().copied().filter(is_wanted).collect();
-        Setup { manifest: self.manifest(), variables, components, forced: Vec::new(), partner: self.partner }
+        Setup {
+            kind: self.kind,
+            manifest: self.manifest(),
+            variables,
+            components,
+            forced: Vec::new(),
+            partner: self.partner,
+        }
     }
 }
 
 /// What the ranks of a job start from.
 #[derive(Clone)]
 pub struct Setup {
-    /// That of the TL under test.
+    /// Those of the layer under test.
+    pub kind: Kind,
     pub manifest: &'static Manifest,
     pub variables: BTreeMap<String, String>,
     pub components: Vec<&'static Entry>,
@@ -101,12 +118,15 @@ impl Setup {
 
     /// Sets a setting of the TL under test.
     pub fn set_own(self, setting: &str, value: impl ToString) -> Self {
-        let variable = format!("UCC_TL_{}_{setting}", self.manifest.name.to_uppercase());
+        let variable = format!("UCC_{}_{}_{setting}", self.kind, self.manifest.name).to_uppercase();
         self.set(&variable, value)
     }
 
-    /// Cuts calls into segments of this size, if the TL cuts them at all.
+    /// Cuts calls into segments of this size, if the TL cuts them at all. A CL makes a few chunks.
     pub fn segment(self, bytes: usize) -> Self {
+        if self.kind == Kind::Cl {
+            return self.set_own("PIPELINE", "nfrags=3:pdepth=2");
+        }
         let has_segments = self.manifest.settings.iter().any(|setting| setting.name == "SEGMENT_SIZE");
         if has_segments { self.set_own("SEGMENT_SIZE", bytes) } else { self }
     }

@@ -3,5 +3,6 @@
 
 #![forbid(unsafe_code)]
 
+use tutti_cl_hier as _;
 use tutti_tl_sharp as _;
 use tutti_tl_ucp as _;

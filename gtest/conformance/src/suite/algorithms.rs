@@ -3,13 +3,14 @@
 use fastrand::Rng;
 use libtest_mimic::Trial;
 use strum::VariantArray;
-use tutti_component::{AlgorithmInfo, CollType, ReduceOp, Scalar};
+use tutti_component::{AlgorithmInfo, CollType, Kind, ReduceOp, Scalar};
 
 use super::any_case;
 use crate::case::{Case, Who};
 use crate::device;
 use crate::exercise::Exercise;
 use crate::job::Job;
+use crate::layout;
 use crate::reference::{Element, Values};
 use crate::subject::{Setup, Subject};
 
@@ -60,12 +61,18 @@ pub struct Lesson {
 
 pub fn on_every_team(setup: Setup, rng: &mut Rng, mut lesson: impl FnMut(usize, &mut Rng) -> Lesson) {
     let mut teams = Vec::new();
-    for sizes in TEAMS {
-        let mut free: Vec<_> = (0..RANKS).collect();
-        rng.shuffle(&mut free);
-        teams.extend(sizes.iter().map(|&size| (free.split_off(free.len() - size), lesson(size, rng))));
-    }
-    Job::reuse(setup, RANKS, |rank| {
+    let ranks = if setup.kind == Kind::Cl {
+        teams.extend(layout::TEAMS.map(|members| (members.to_vec(), lesson(members.len(), rng))));
+        layout::RANKS
+    } else {
+        for sizes in TEAMS {
+            let mut free: Vec<_> = (0..RANKS).collect();
+            rng.shuffle(&mut free);
+            teams.extend(sizes.iter().map(|&size| (free.split_off(free.len() - size), lesson(size, rng))));
+        }
+        RANKS
+    };
+    Job::reuse(setup, ranks, |rank| {
         for (members, lesson) in &teams {
             let Some(team) = rank.team(members) else { continue };
             for (exercise, latecomers) in &lesson.staggered {

@@ -5,6 +5,7 @@ mod datatypes;
 mod failures;
 #[allow(unsafe_code)]
 mod huge;
+mod levels;
 mod ordering;
 mod properties;
 mod scheduler;
@@ -18,7 +19,7 @@ use fastrand::Rng;
 use libtest_mimic::Trial;
 use strum::VariantArray;
 use tutti::registry::Entry;
-use tutti_component::{CollType, Component};
+use tutti_component::{CollType, Component, Kind};
 
 use crate::case::{Case, Who};
 use crate::subject::Subject;
@@ -53,6 +54,22 @@ const OF_EACH: &[(&str, Test)] = tests! {
     properties: random_programs_with_defaults, random_programs_with_random_tuning;
 };
 
+/// What a CL takes instead: the tests whose teams span nodes, and some of its own.
+const OF_A_CL: &[(&str, Test)] = tests! {
+    selection: defaults_when_crowded, defaults_with_a_core_each, defaults_on_the_device_double,
+        ranks_differ_in_memory_type;
+    datatypes: every_type_and_operation, avg_divides_once, generic_types, elements_larger_than_a_segment;
+    ordering: tags_match_in_any_order, one_tag_matches_in_posting_order, active_sets,
+        small_requests_in_opposite_orders, long_requests_in_opposite_orders,
+        a_rank_stops_when_its_request_ends, a_rank_leaves_when_its_request_ends, callbacks_fire_once_a_round;
+    teams: many_are_live_at_once, ids_are_reused, requests_outlive_their_team, threads_share_a_context,
+        strangers_join_over_an_oob;
+    failures: a_timeout_ends_the_wait, a_generous_timeout_never_fires;
+    levels: averages_on_the_device_double, an_absent_rank_times_all_out, a_mismatch_fails_every_rank,
+        reproducible_reductions_run_whole;
+    properties: random_programs_with_defaults;
+};
+
 /// Tests of the core, which need only the components that come with the first subject.
 const OF_THE_CORE: &[(&str, Test)] = tests! {
     scheduler: stages_wait_for_their_predecessors, chunks_overlap_up_to_the_depth, an_error_stops_every_stage,
@@ -65,7 +82,8 @@ pub fn trials(subjects: Vec<&'static Subject>) -> Vec<Trial> {
     };
     let mut trials = Vec::new();
     for &subject in &subjects {
-        trials.extend(OF_EACH.iter().map(|test| named(subject.label, subject, test)));
+        let tests = if subject.kind == Kind::Cl { OF_A_CL } else { OF_EACH };
+        trials.extend(tests.iter().map(|test| named(subject.label, subject, test)));
         trials.extend(algorithms::trials(subject));
     }
     if let Some(&subject) = subjects.first() {

@@ -1,5 +1,6 @@
 //! Jobs across the hosts that `tools/netns/hosts` builds. This program is also each of their ranks.
 
+mod levels;
 mod ranks;
 
 use std::env;
@@ -22,6 +23,9 @@ const BLACK_HOLE: &str = "ip link add ib0 up type veth peer name void; ip link s
 const LINK_LOCAL: &str = "ip address flush dev eth0
                           ip address add 10.77.0.$(($1 + 1))/24 dev eth0 label eth0:v4
                           ip address add fe80::$(($1 + 1))/64 dev eth0 nodad";
+
+/// Runs a rank in one of two domains of its host, and lets the job outlive it if it is killed.
+const IN_DOMAINS: &str = r#"UCC_DOMAIN_NAME=$((TUTTI_RANK % 4 / 2)) "$@" || [ $? = 137 ]"#;
 
 struct Job(Command);
 
@@ -67,6 +71,12 @@ impl Log {
         self
     }
 
+    /// Shows what the ranks have measured.
+    fn with_figures(self) -> Self {
+        self.0.lines().filter_map(|line| line.strip_prefix("figure: ")).for_each(|line| println!("{line}"));
+        self
+    }
+
     #[track_caller]
     fn lacks(self, word: &str) -> Self {
         assert!(!self.0.contains(word), "{word:?} is in\n{}", self.0);
@@ -84,6 +94,27 @@ const TESTS: &[Test] = &[
     }),
     ("several_ranks_on_each_of_several_hosts", || {
         hosts(&["--hosts", "3", "--ranks", "3"]).passes("collectives")
+    }),
+    ("hier_sends_the_fewest_bytes", || {
+        let log = hosts(&["--ranks", "4"]).with("UCC_COLL_TRACE", "diag").passes("fewest_bytes");
+        let log = log.has(&["init allreduce", "cl/hier @split_rail"]);
+        log.has(&["init reduce_scatter", "cl/hier @split_rail"]).with_figures()
+    }),
+    ("hier_runs_64_ranks_on_8_hosts", || {
+        let log = hosts(&["--hosts", "8", "--ranks", "8"]).with("UCC_COLL_TRACE", "diag").passes("footprint");
+        log.has(&["of 64", "cl/hier @rab"]).has(&["of 64", "cl/hier @split_rail"]).with_figures()
+    }),
+    ("hier_outlives_a_leader_and_a_follower", || {
+        let without = |victim| {
+            let job =
+                hosts(&["--hosts", "3", "--ranks", "4", "sh", "-c", IN_DOMAINS, "-"]).with("VICTIM", victim);
+            let log =
+                job.with("UCC_COLL_TRACE", "diag").with("UCC_CL_HIER_DOMAINS_FROM", "0").passes("death");
+            log.has(&["allreduce of 16777216 bytes", "of 10", "cl/hier @split_rail"])
+                .has(&["of 9", "cl/hier @rab"])
+        };
+        without("1");
+        without("8")
     }),
     ("ipv6", || hosts(&["--ipv6", "--mtu", "1500"]).passes("allreduce").has(&["channel 0", "-> [fd77::2]:"])),
     ("link_local_addresses_serve_where_there_are_no_others", || {

@@ -6,6 +6,8 @@ use std::time::Duration;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use tutti::{InPlace, ReduceOp, Result, Team};
 
+use crate::levels;
+
 pub fn run(program: &str) -> Result<()> {
     let team = tutti::world()?;
     match program {
@@ -16,6 +18,9 @@ pub fn run(program: &str) -> Result<()> {
         "sender_leaves" => sender_leaves(&team),
         "flood" => flood(&team),
         "no_descriptors" => no_descriptors(&team),
+        "fewest_bytes" => levels::fewest_bytes(&team),
+        "footprint" => levels::footprint(&team),
+        "death" => levels::death(&team),
         _ => panic!("no program is called {program}"),
     }
 }
@@ -36,7 +41,7 @@ fn allreduce(team: &Team, len: usize) -> Result<()> {
 }
 
 /// Runs the collectives that move data, with `count` elements for each rank.
-fn collectives(team: &Team, count: usize) -> Result<()> {
+pub fn collectives(team: &Team, count: usize) -> Result<()> {
     let (rank, size, root) = (team.rank(), team.size(), count % team.size());
     let (len, block) = (size * count, |of: usize| of * count..(of + 1) * count);
     let (own, sum, mut all, mut one) = (input(rank, len), sum(size, len), vec![0; len], vec![0; count]);
@@ -96,7 +101,7 @@ fn flood(team: &Team) -> Result<()> {
     Ok(())
 }
 
-fn peak_kib() -> usize {
+pub fn peak_kib() -> usize {
     let status = fs::read_to_string("/proc/self/status").unwrap();
     status.split_whitespace().skip_while(|&word| word != "VmHWM:").nth(1).unwrap().parse().unwrap()
 }

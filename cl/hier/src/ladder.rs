@@ -1,0 +1,254 @@
+//! A team as levels of groups: the ranks of a domain, the domains of a node, and the nodes.
+//!
+//! At each level, a group deals its data to a few *lanes*. Only the member that holds a lane climbs
+//! to the next level, where it meets those of the other groups that hold the same lanes. At the top
+//! they form a *rail*, with one rank from each node. With one lane a level, the rail is the leaders.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use tutti_component::{Rank, Result, Setting, SettingType, Settings, TeamId, TeamInfo, TeamShape};
+
+pub const DOMAINS_FROM: Setting = Setting::new(
+    "DOMAINS_FROM",
+    SettingType::Number { min: 0, max: u32::MAX as u64 },
+    "32",
+    "The ranks on a node from which they are first grouped by cache and NUMA node.",
+)
+.shared();
+
+/// Whether a team's domains are worth a level of their own.
+pub fn has_domains(shape: &TeamShape, settings: &Settings) -> bool {
+    let is_large = u64::from(shape.max_per_node) >= settings.number(&DOMAINS_FROM).unwrap_or(32);
+    is_large && shape.domains > shape.nodes && shape.domains <= shape.size / 2
+}
+
+/// How many members of a group climb.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Width {
+    Leader,
+    /// As many as the smallest group of that level has.
+    Lanes,
+}
+
+/// A sub-team that this rank is in.
+pub struct Rung {
+    pub team: TeamId,
+    /// Ranks of the whole team.
+    pub members: Vec<Rank>,
+    /// This rank's place among them.
+    pub position: usize,
+    /// How many of them hold a lane. The first always does.
+    pub lanes: usize,
+    /// Where each member's blocks start in [`Ladder::order`], and where the last one's end.
+    bounds: Vec<u32>,
+}
+
+impl Rung {
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    /// The lane that `member` holds, if any.
+    pub fn lane_of(&self, member: usize) -> Option<usize> {
+        let (lane, holds) = deal(member, self.size(), self.lanes);
+        holds.then_some(lane)
+    }
+
+    /// The blocks that pass through `member`, as places in [`Ladder::order`].
+    pub fn blocks_of(&self, member: usize) -> Range<usize> {
+        self.bounds[member] as usize..self.bounds[member + 1] as usize
+    }
+
+    /// The blocks that pass through any member.
+    pub fn blocks(&self) -> Range<usize> {
+        self.bounds[0] as usize..self.bounds[self.size()] as usize
+    }
+}
+
+/// The lane that serves `member` of a group, and whether that member holds it. Holders are spread
+/// evenly, and each serves those that follow it.
+fn deal(member: usize, size: usize, lanes: usize) -> (usize, bool) {
+    (member * lanes / size, member * lanes % size < lanes)
+}
+
+/// A rank's place in its group at each level, from the lowest.
+type Digits = [u32; 3];
+
+pub struct Ladder {
+    pub rank: Rank,
+    /// The number of levels, which is equal on all ranks.
+    pub height: usize,
+    /// The levels that this rank climbs, from the lowest.
+    pub rungs: Vec<Rung>,
+    /// The ranks of this node that the same rail serves. The first is the one on that rail.
+    pub crew: Rung,
+    /// This rank by itself.
+    pub alone: TeamId,
+    /// All ranks, sorted so that the blocks which any member of any rung carries are adjacent.
+    pub order: Vec<Rank>,
+    /// Whether that is the order of their numbers.
+    pub is_in_order: bool,
+    /// How many rails there are.
+    pub rails: usize,
+    /// The most blocks in one lane of the lowest level.
+    pub longest_lane: usize,
+    digits: Vec<Digits>,
+}
+
+impl Ladder {
+    pub fn new(
+        seats: &Seats,
+        width: Width,
+        mut subteam: impl FnMut(&[Rank]) -> Result<TeamId>,
+    ) -> Result<Self> {
+        let Seats { rank, height, ref digits, ref group_sizes } = *seats;
+        let (top, own) = (height - 1, rank as usize);
+        let lanes: Vec<usize> = (0..height)
+            .map(|level| match width {
+                Width::Leader if level < top => 1,
+                _ => group_sizes.iter().map(|sizes| sizes[level] as usize).min().unwrap_or(1),
+            })
+            .collect();
+        // Each rank's lane at each level, and the highest level that it climbs to.
+        let (paths, reach): (Vec<Digits>, Vec<usize>) = (digits.iter().zip(group_sizes))
+            .map(|(digits, sizes)| {
+                let (mut path, mut reach) = (Digits::default(), top);
+                for level in (0..height).rev() {
+                    let (lane, holds) = deal(digits[level] as usize, sizes[level] as usize, lanes[level]);
+                    (path[level], reach) = (lane as u32, if holds { reach } else { level });
+                }
+                (path, reach)
+            })
+            .unzip();
+        let mut order = Vec::from_iter(0..digits.len() as Rank);
+        order.sort_by_key(|&rank| (paths[rank as usize], reach[rank as usize] < top));
+        let starting_with = |prefix: &[u32]| {
+            let lanes_of = |rank: &Rank| &paths[*rank as usize][..prefix.len()];
+            order.partition_point(|rank| lanes_of(rank) < prefix) as u32
+                ..order.partition_point(|rank| lanes_of(rank) <= prefix) as u32
+        };
+
+        let mut rungs = Vec::new();
+        for level in 0..=reach[own] {
+            let is_member = |&other: &usize| {
+                reach[other] >= level
+                    && paths[other][..level] == paths[own][..level]
+                    && digits[other][level + 1..] == digits[own][level + 1..]
+            };
+            let mut members = Vec::from_iter((0..digits.len()).filter(is_member).map(|rank| rank as Rank));
+            members.sort_by_key(|&member| digits[member as usize][level]);
+            let mut bounds = vec![starting_with(&paths[own][..level]).start];
+            bounds.extend(members.iter().map(|&member| starting_with(&paths[member as usize][..=level]).end));
+            let (team, position) = (subteam(&members)?, digits[own][level] as usize);
+            rungs.push(Rung { team, members, position, lanes: lanes[level], bounds });
+        }
+
+        let served = starting_with(&paths[own]);
+        let members = order[served.start as usize..served.end as usize].to_vec();
+        let crew = Rung {
+            team: subteam(&members)?,
+            position: members.iter().position(|&member| member == rank).expect("a rank has its own path"),
+            lanes: members.len(),
+            members,
+            bounds: (served.start..=served.end).collect(),
+        };
+        let longest_lane = (0..lanes[0] as u32).map(|lane| starting_with(&[lane]).len()).max().unwrap_or(0);
+        let (alone, digits) = (subteam(&[rank])?, digits.clone());
+        let (is_in_order, rails) = (order.is_sorted(), lanes[..top].iter().product());
+        Ok(Self { rank, height, rungs, crew, alone, order, is_in_order, rails, longest_lane, digits })
+    }
+
+    pub fn top(&self) -> usize {
+        self.height - 1
+    }
+
+    /// The member of this rank's rung that stands for `root`, if its group at `level` holds that rank.
+    pub fn toward(&self, root: Rank, level: usize) -> Option<Rank> {
+        let (theirs, ours) = (&self.digits[root as usize], &self.digits[self.rank as usize]);
+        (theirs[level + 1..] == ours[level + 1..]).then_some(theirs[level])
+    }
+}
+
+/// Where each rank of a team sits.
+pub struct Seats {
+    rank: Rank,
+    height: usize,
+    digits: Vec<Digits>,
+    /// The size of each rank's group at each level.
+    group_sizes: Vec<Digits>,
+}
+
+impl Seats {
+    pub fn new(team: &TeamInfo<'_>, by_domain: bool) -> Self {
+        let ranks = Vec::from_iter(0..team.shape.size);
+        let whole = vec![0; ranks.len()];
+        let mut units = vec![&ranks[..]];
+        units.extend(by_domain.then_some(team.domains));
+        units.extend((team.shape.nodes > 1).then_some(team.nodes));
+        units.push(&whole);
+
+        let mut digits = vec![Digits::default(); ranks.len()];
+        let mut group_sizes = digits.clone();
+        for (level, pair) in units.windows(2).enumerate() {
+            let (mut places, mut sizes) = (HashMap::new(), vec![0; ranks.len()]);
+            for (digits, (unit, &group)) in digits.iter_mut().zip(pair[0].iter().zip(pair[1])) {
+                digits[level] = *places.entry(unit).or_insert_with(|| {
+                    sizes[group as usize] += 1;
+                    sizes[group as usize] - 1
+                });
+            }
+            for (own_sizes, &group) in group_sizes.iter_mut().zip(pair[1]) {
+                own_sizes[level] = sizes[group as usize];
+            }
+        }
+        Self { rank: team.rank, height: units.len() - 1, digits, group_sizes }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ladder(nodes: &[u32], domains: Option<&[u32]>, rank: Rank, width: Width) -> Ladder {
+        let shape = TeamShape::even(nodes.len() as Rank, nodes.iter().max().unwrap() + 1);
+        let team = TeamInfo {
+            id: 0,
+            incarnation: 0,
+            rank,
+            shape,
+            peers: &[],
+            nodes,
+            domains: domains.unwrap_or(nodes),
+        };
+        Ladder::new(&Seats::new(&team, domains.is_some()), width, |_| Ok(0)).unwrap()
+    }
+
+    fn climbs(ladder: &Ladder) -> Vec<&[Rank]> {
+        ladder.rungs.iter().map(|rung| &rung.members[..]).collect()
+    }
+
+    #[test]
+    fn round_robin_ranks_form_rails_of_neighbours() {
+        let nodes = [0, 1, 2, 0, 1, 2];
+        assert_eq!(climbs(&ladder(&nodes, None, 4, Width::Lanes)), [&[1, 4][..], &[3, 4, 5]]);
+        assert_eq!(climbs(&ladder(&nodes, None, 4, Width::Leader)), [[1, 4]]);
+        assert_eq!(ladder(&nodes, None, 4, Width::Leader).order, [0, 3, 1, 4, 2, 5]);
+    }
+
+    #[test]
+    fn the_smallest_node_sets_the_lanes() {
+        let nodes = [0, 0, 0, 0, 0, 1, 1];
+        let holder = ladder(&nodes, None, 3, Width::Lanes);
+        assert_eq!(climbs(&holder), [&[0, 1, 2, 3, 4][..], &[3, 6]]);
+        assert_eq!((holder.crew.members, holder.order), (vec![3, 4], vec![0, 1, 2, 5, 3, 4, 6]));
+        assert_eq!(ladder(&nodes, None, 4, Width::Lanes).rungs.len(), 1);
+    }
+
+    #[test]
+    fn domains_are_a_level_below_nodes() {
+        let (nodes, domains) = ([0, 0, 0, 0, 1, 1, 1, 1], [0, 1, 0, 1, 2, 2, 3, 3]);
+        assert_eq!(climbs(&ladder(&nodes, Some(&domains), 0, Width::Leader)), [[0, 2], [0, 1], [0, 4]]);
+        assert_eq!(climbs(&ladder(&nodes, Some(&domains), 2, Width::Lanes)), [[0, 2], [2, 3], [2, 5]]);
+    }
+}

@@ -1,0 +1,111 @@
+//! Work that needs no other rank, and the scratch memory that stages pass their data in.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use tutti_component::{
+    Allocation, CollType, Collective, Devices, HostBuffer, MemoryType, Reduction, Result, Side, Span, Store,
+    Ticket,
+};
+
+/// The most scratch that is kept between calls.
+const KEPT_BYTES: usize = 32 << 20;
+const KEPT_ALLOCATIONS: usize = 16;
+/// A multiple of every predefined type's size.
+const ZEROS: usize = 256 << 10;
+
+pub struct Local {
+    devices: Devices,
+    idle: Vec<(MemoryType, Allocation)>,
+    zeros: HashMap<MemoryType, Allocation>,
+    fences: HashMap<MemoryType, Allocation>,
+}
+
+impl Local {
+    pub fn new(devices: Devices) -> Self {
+        Self { devices, idle: Vec::new(), zeros: HashMap::new(), fences: HashMap::new() }
+    }
+
+    pub fn take_scratch(&mut self, memory: MemoryType, len: usize) -> Result<Allocation> {
+        // The latest is the likeliest to be in the cache.
+        match self.idle.iter().rposition(|(kind, idle)| *kind == memory && idle.span().len() >= len) {
+            Some(index) => Ok(self.idle.remove(index).1),
+            None => Allocation::new(self.devices.memory(memory)?, len, memory),
+        }
+    }
+
+    pub fn give_back(&mut self, memory: MemoryType, scratch: Allocation) {
+        self.idle.push((memory, scratch));
+        while self.idle.len() > KEPT_ALLOCATIONS
+            || self.idle.iter().map(|(_, idle)| idle.span().len()).sum::<usize>() > KEPT_BYTES
+        {
+            self.idle.remove(0);
+        }
+    }
+
+    /// Copies the second span of each pair to the first, and gives the call that waits for it all.
+    pub fn copy(
+        &mut self,
+        call: &Collective<'_>,
+        pairs: impl Iterator<Item = (Span, Span)>,
+    ) -> Result<Option<Collective<'static>>> {
+        let fence = self.fence(call.memory())?;
+        let (executor, mut ticket) = (self.devices.executor(call.memory())?, Ticket::DONE);
+        let mut pairs = pairs.filter(|(dst, _)| !dst.is_empty()).peekable();
+        while let Some((mut dst, mut src)) = pairs.next() {
+            while let Some(joined) = pairs.peek().and_then(|next| dst.join(next.0).zip(src.join(next.1))) {
+                (dst, src) = joined;
+                pairs.next();
+            }
+            ticket = executor.copy(dst, src, Store::Cached)?;
+        }
+        Ok(fence.filter(|_| ticket != Ticket::DONE))
+    }
+
+    /// Divides a sum by `ranks`, and gives the call that waits for it. An executor divides only as it
+    /// reduces, so this adds zeros.
+    pub fn divide(
+        &mut self,
+        call: &Collective<'_>,
+        sum: Span,
+        ranks: usize,
+    ) -> Result<Option<Collective<'static>>> {
+        let (memory, mut ticket) = (call.memory(), Ticket::DONE);
+        let fence = self.fence(memory)?;
+        let zeros = match self.zeros.entry(memory) {
+            Entry::Occupied(zeros) => zeros.get().span(),
+            Entry::Vacant(room) => {
+                let (owner, host) = (self.devices.memory(memory)?, HostBuffer::new(ZEROS)?);
+                let zeros = Allocation::new(owner, ZEROS, memory)?;
+                owner.copy(zeros.span(), host.span())?;
+                room.insert(zeros).span()
+            }
+        };
+        for offset in (0..sum.len()).step_by(ZEROS) {
+            let dst = sum.slice(offset, ZEROS.min(sum.len() - offset));
+            ticket = self.devices.executor(memory)?.reduce(&Reduction {
+                dst,
+                sources: &[dst, zeros.slice(0, dst.len())],
+                datatype: &call.datatype,
+                op: call.op,
+                divisor: ranks as u32,
+                store: Store::Cached,
+            })?;
+        }
+        Ok(fence.filter(|_| ticket != Ticket::DONE))
+    }
+
+    /// A call for a team of one that ends after a device's earlier work, since its executor runs
+    /// work in order. The host's has finished by the time that it returns.
+    fn fence(&mut self, memory: MemoryType) -> Result<Option<Collective<'static>>> {
+        let span = match self.fences.entry(memory) {
+            _ if memory == MemoryType::Host => return Ok(None),
+            Entry::Occupied(fence) => fence.get().span(),
+            Entry::Vacant(room) => {
+                room.insert(Allocation::new(self.devices.memory(memory)?, 128, memory)?).span()
+            }
+        };
+        let [input, output] = [0, 64].map(|offset| Side::new(span.slice(offset, 64), memory));
+        Ok(Some(Collective { bytes: 64, input, output, ..Collective::new(CollType::Allgather) }))
+    }
+}
