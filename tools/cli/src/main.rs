@@ -10,6 +10,7 @@ mod perf;
 mod probe;
 mod rig;
 mod run;
+mod sim;
 mod status;
 mod tune;
 mod ucc_info;
@@ -34,6 +35,7 @@ enum Command {
     Tune(tune::Flags),
     Info(info::Flags),
     Explain(explain::Flags),
+    Sim(sim::Flags),
     Status(status::Flags),
     Completions(completions::Flags),
     Aggregate(aggregate::Flags),
@@ -54,6 +56,7 @@ fn main() -> ExitCode {
             Command::Tune(flags) => tune::main(&flags),
             Command::Info(flags) => info::main(&flags),
             Command::Explain(flags) => explain::main(&flags),
+            Command::Sim(flags) => sim::main(&flags),
             Command::Status(flags) => status::main(&flags),
             Command::Completions(flags) => completions::main(&flags),
             Command::Aggregate(flags) => aggregate::main(&flags),

@@ -1,0 +1,171 @@
+//! Each rank's way through its graph of stages, by the rules of the library's scheduler.
+
+use std::rc::Rc;
+
+use tutti_component::CollType::*;
+use tutti_component::{Collective, Graph, Rank, Result, Schedule, Side, Stage, bail};
+
+use crate::Contender;
+use crate::call::Buffers;
+use crate::program::{Program, Recipe};
+use crate::world::{Team, World};
+
+/// One stage of one chunk on one rank.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub rank: Rank,
+    pub stage: usize,
+    pub chunk: u64,
+}
+
+/// A stage that is ready to start.
+pub struct Ready {
+    pub place: Place,
+    /// The bytes that the CL copies first.
+    pub copied: usize,
+    /// The rounds of the stages before it.
+    pub rounds: u16,
+    pub call: Option<Call>,
+}
+
+/// One rank's call in a stage.
+pub struct Call {
+    pub team: Rc<Team>,
+    pub position: Rank,
+    pub program: Rc<Program>,
+    pub is_shared_memory: bool,
+    pub lengths: Lengths,
+}
+
+/// The bytes in a call's blocks.
+pub struct Lengths {
+    /// Blocks that all ranks know count as equally long.
+    pub usual: f64,
+    /// Where counts are private, those to and from each peer, on a side that has one for each.
+    pub by_peer: [Box<[f32]>; 2],
+}
+
+impl Lengths {
+    fn new(call: &Collective<'_>, ranks: usize, program: &Program) -> Self {
+        let private = |side: &Side<'_>| {
+            side.extents
+                .iter()
+                .filter(|_| call.kind.has_private_counts())
+                .map(|block| block.len as f32)
+                .collect()
+        };
+        let usual = match call.kind {
+            Allreduce | Bcast | Reduce => call.bytes as f64 / f64::from(program.blocks),
+            ReduceScatter => call.bytes as f64,
+            Alltoallv => call.input.extents.iter().map(|block| block.len).max().unwrap_or(0) as f64,
+            Gatherv => call.input.span.len() as f64,
+            Scatterv => call.output.span.len() as f64,
+            _ => call.bytes as f64 / ranks as f64,
+        };
+        Self { usual, by_peer: [private(&call.input), private(&call.output)] }
+    }
+
+    pub fn to(&self, peer: u16) -> f64 {
+        self.by_peer[0].get(usize::from(peer)).map_or(self.usual, |&len| len.into())
+    }
+
+    pub fn from(&self, peer: u16) -> f64 {
+        self.by_peer[1].get(usize::from(peer)).map_or(self.usual, |&len| len.into())
+    }
+}
+
+/// A chunk in flight. The masks have a bit for each stage.
+#[derive(Clone, Copy, Default)]
+struct Lane {
+    chunk: u64,
+    started: u64,
+    finished: u64,
+    rounds: u16,
+}
+
+pub struct Graphs<'w, 'a> {
+    world: &'w mut World<'a>,
+    buffers: &'w Buffers,
+    contender: Contender,
+    /// By rank.
+    graphs: Vec<(Graph, Vec<Lane>)>,
+}
+
+impl<'w, 'a> Graphs<'w, 'a> {
+    pub fn new(world: &'w mut World<'a>, buffers: &'w Buffers, contender: Contender) -> Result<Self> {
+        let mut graphs = Vec::new();
+        for rank in 0..world.all().members.len() as Rank {
+            let graph = match (contender, &mut world.composer) {
+                (Contender::Hier { algorithm, .. }, Some(composer)) => {
+                    match composer.init(rank, rank, algorithm, &buffers.call(rank), &mut world.teams)? {
+                        Schedule::Staged(graph) => graph,
+                        Schedule::Whole => bail!(NotSupported, "{contender} has no stages"),
+                    }
+                }
+                _ => Graph { stages: vec![Stage { team: rank, after: 0 }], chunks: 1, depth: 1 },
+            };
+            let lanes =
+                (0..graph.chunks.min(graph.depth.into())).map(|chunk| Lane { chunk, ..Lane::default() });
+            let lanes = lanes.collect();
+            graphs.push((graph, lanes));
+        }
+        Ok(Self { world, buffers, contender, graphs })
+    }
+
+    pub fn chunks(&self) -> u64 {
+        self.graphs[0].0.chunks
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.graphs.iter().all(|(graph, lanes)| lanes.iter().all(|lane| lane.chunk >= graph.chunks))
+    }
+
+    pub fn finish(&mut self, Place { rank, stage, chunk }: Place, rounds: u16) {
+        let (graph, lanes) = &mut self.graphs[rank as usize];
+        let lane = &mut lanes[(chunk % u64::from(graph.depth)) as usize];
+        (lane.finished, lane.rounds) = (lane.finished | 1 << stage, lane.rounds.max(rounds));
+        if lane.finished.count_ones() as usize == graph.stages.len() {
+            *lane = Lane { chunk: chunk + u64::from(graph.depth), ..Lane::default() };
+        }
+    }
+
+    /// Starts a stage of `rank` whose predecessors have finished.
+    pub fn next_ready(&mut self, rank: Rank) -> Result<Option<Ready>> {
+        let (graph, lanes) = &mut self.graphs[rank as usize];
+        let ready = lanes.iter_mut().filter(|lane| lane.chunk < graph.chunks).find_map(|lane| {
+            let is_ready = |&stage: &usize| {
+                lane.started & 1 << stage == 0 && graph.stages[stage].after & !lane.finished == 0
+            };
+            let stage = (0..graph.stages.len()).find(is_ready)?;
+            lane.started |= 1 << stage;
+            Some((Place { rank, stage, chunk: lane.chunk }, lane.rounds))
+        });
+        let Some((place, rounds)) = ready else { return Ok(None) };
+        let (team, position) = self.world.teams.seats[graph.stages[place.stage].team as usize].clone();
+
+        let mut composer = self.world.composer.take();
+        let call = match (self.contender, &mut composer) {
+            (Contender::Hier { .. }, Some(composer)) => composer.stage(rank, place.stage, place.chunk)?,
+            _ => Some(self.buffers.call(rank)),
+        };
+        let call = call.map(|call| {
+            let (transport, chosen) = team.choose(call.kind, call.bytes)?;
+            let algorithm = if let Contender::Flat(forced) = self.contender { forced } else { chosen };
+            let size = team.members.len() as Rank;
+            let program =
+                self.world.program(Recipe { algorithm, size, root: call.root, in_place: call.in_place });
+            let lengths = Lengths::new(&call, size as usize, &program);
+            Ok(Call { team, position, program, is_shared_memory: transport == "shm", lengths })
+        });
+        self.world.composer = composer;
+        Ok(Some(Ready { place, rounds, copied: self.world.phantom.take_work(), call: call.transpose()? }))
+    }
+}
+
+impl Drop for Graphs<'_, '_> {
+    fn drop(&mut self) {
+        if let (Contender::Hier { .. }, Some(composer)) = (self.contender, &mut self.world.composer) {
+            (0..self.graphs.len() as Rank).for_each(|task| composer.finalize(task));
+        }
+    }
+}
