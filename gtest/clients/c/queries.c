@@ -53,7 +53,7 @@ SCENARIO(settings) {
     REFUSED(ucc_lib_config_read(NULL, "ucc.conf", &lib_config), UCC_ERR_NOT_IMPLEMENTED, "UCC_CONFIG_FILE");
 
     /* The client's choice of CLs outranks the environment's, in its contexts too. */
-    setenv("APP_UCC_CLS", "^basic", 1);
+    setenv("APP_UCC_CLS", "^basic,hier", 1);
     OK(ucc_lib_config_read("APP", NULL, &lib_config));
     CHECK_EQ(ucc_init(&(ucc_lib_params_t){0}, lib_config, &lib), UCC_ERR_NOT_FOUND);
     REFUSED(ucc_lib_config_modify(lib_config, "TLS", "all"), UCC_ERR_NOT_FOUND, "TLS");
