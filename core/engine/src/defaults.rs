@@ -41,37 +41,50 @@ pub fn network_offers(shape: &TeamShape, score: Score) -> Vec<Offer> {
 ///
 /// Small calls take few rounds, and their reductions round once. Large ones go round a ring, where
 /// each link carries one flow and no switch port is flooded. Between the two, a small team sends
-/// directly and a large one takes a logarithmic number of rounds.
+/// directly and a large one takes a logarithmic number of rounds. Its switch points come from
+/// `tutti sim`.
 pub fn network_switches(collective: CollType, shape: &TeamShape) -> Vec<Switch> {
     use CollType::*;
     const KIB: usize = 1 << 10;
     let ranks = shape.size as usize;
     let (is_pair, is_small) = (ranks <= 2, ranks <= 8);
     // Where ranks share hosts, most of the data should go to neighbours.
-    let logarithmic = if shape.max_per_node > 1 && shape.nodes > 1 { "halving" } else { "circulant" };
+    let shares_hosts = shape.max_per_node > 1 && shape.nodes > 1;
+    let any_size = if shares_hosts { "halving" } else { "circulant" };
+    // Radix 4 halves the rounds where it needs no extra ones.
+    let (logarithmic, scatter_gather) = match ranks.is_power_of_two() && !shares_hosts {
+        true => ("knomial", "sra_knomial"),
+        false => (any_size, any_size),
+    };
     // From here on a rank's block is long enough to hide a hop of a ring.
-    let ring_from = ranks * 64 * KIB;
+    let ring_block = if is_small { 64 * KIB } else { 512 * KIB };
+    let (ring_from, chain_from) = (ranks * ring_block, ranks * 1024 * KIB);
     // Below this, moving every rank's vector unreduced costs less than more rounds would.
     let gathered_below = (128 * KIB / ranks).max(KIB);
     match collective {
         Allreduce if is_pair => vec![(0, "one_shot"), (512 * KIB, "ring")],
         Allreduce if is_small => vec![(0, "gathered"), (gathered_below, "two_shot"), (ring_from, "ring")],
-        Allreduce => vec![(0, "gathered"), (gathered_below, logarithmic), (ring_from, "ring")],
+        Allreduce => vec![
+            (0, "gathered"),
+            (gathered_below, "knomial"),
+            (16 * KIB, scatter_gather),
+            (ring_from, "ring"),
+        ],
         Barrier => vec![(0, "dissemination")],
         _ if is_pair => vec![(0, "linear")],
         Reduce if is_small => vec![(0, "linear"), (64 * KIB, "two_shot"), (4 * ring_from, "ring")],
         Reduce => {
-            vec![(0, "gathered"), (gathered_below, "knomial"), (64 * KIB, "srg"), (16 * ring_from, "ring")]
+            vec![(0, "gathered"), (gathered_below, "knomial"), (64 * KIB, "srg"), (chain_from, "ring")]
         }
-        Bcast => vec![(0, "knomial"), (64 * KIB, "sag_knomial"), (16 * ring_from, "ring")],
+        Bcast => vec![(0, "knomial"), (64 * KIB, "sag_knomial"), (chain_from, "ring")],
         // The size of a reduce-scatter is that of one block.
         ReduceScatter if is_small => vec![(0, "linear"), (64 * KIB, "ring")],
-        ReduceScatter => vec![(0, "gathered"), (KIB, logarithmic), (64 * KIB, "ring")],
+        ReduceScatter => vec![(0, "gathered"), (KIB, logarithmic), (ring_block, "ring")],
         ReduceScatterv | Allgather | Allgatherv if is_small => vec![(0, "linear"), (ring_from, "ring")],
         ReduceScatterv => vec![(0, "gathered"), (ranks * KIB, logarithmic), (ring_from, "ring")],
         Allgather | Allgatherv => vec![(0, logarithmic), (ring_from, "ring")],
         Alltoall if is_small => vec![(0, "linear"), (ring_from, "pairwise")],
-        Alltoall => vec![(0, "bruck"), (ranks * KIB, "pairwise")],
+        Alltoall => vec![(0, "bruck"), (ranks * 4 * KIB, "pairwise")],
         Alltoallv if !is_small => vec![(0, "pairwise")],
         Gather | Scatter if !is_small => vec![(0, "knomial"), (ranks * 4 * KIB, "linear")],
         Fanin | Fanout => vec![(0, "knomial")],
