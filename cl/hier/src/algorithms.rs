@@ -55,43 +55,49 @@ pub static TABLE: &[Row] = &[
 pub fn offers(shape: &TeamShape, has_domains: bool) -> Vec<Offer> {
     let has_levels = has_domains || shape.nodes > 1 && shape.max_per_node > 1;
     let offer = |(algorithm, row): (usize, &Row)| {
-        let (score, bytes) = match shape.nodes {
-            1 => within_a_node(row, shape)?,
-            _ => (SCORE, across_nodes(row, shape)?),
-        };
+        let (score, bytes) = bid(row, shape)?;
         Some(Offer { bytes, ..Offer::always(row.info.collective, score, algorithm as AlgorithmId) })
     };
     TABLE.iter().enumerate().filter(|_| has_levels).filter_map(offer).collect()
 }
 
-/// The sizes at which a row is the default.
-fn across_nodes(row: &Row, shape: &TeamShape) -> Option<RangeInclusive<usize>> {
-    let (ranks, lanes) = (shape.size as usize, shape.min_per_node as usize);
-    // Lanes pay once a leader's pass over its node's data takes longer than a message for each lane.
-    let vector = 32 * KIB;
-    let switch = match row.info.collective {
-        Barrier | Alltoallv => return Some(0..=usize::MAX),
-        // Sorting blocks by rail saves messages and costs copies, so here the small calls use rails.
-        Alltoall => {
-            let is_even = shape.min_per_node == shape.max_per_node;
-            let direct_from = if is_even { ranks * 4 * KIB } else { 0 };
-            let on_rails = direct_from.checked_sub(1).map(|last| 0..=last);
-            return if row.width == Width::Lanes { on_rails } else { Some(direct_from..=usize::MAX) };
+fn bid(row: &Row, shape: &TeamShape) -> Option<(Score, RangeInclusive<usize>)> {
+    let (collective, is_even) = (row.info.collective, shape.min_per_node == shape.max_per_node);
+    let rails_from = rails_from(collective, shape);
+    let sizes = if row.width == Width::Leader { 0..=rails_from - 1 } else { rails_from..=usize::MAX };
+    match (collective, row.width) {
+        (Alltoall | Alltoallv, _) if shape.nodes == 1 => None,
+        // Sorting blocks by rail saves messages and costs copies, so here it is for small calls.
+        (Alltoall, Width::Lanes) => is_even.then_some((SCORE, 0..=shape.size as usize * KIB)),
+        // It still sends every peer a message on the network's TL, and has not been seen to win.
+        (Alltoall | Alltoallv, _) => Some((ON_REQUEST, 0..=usize::MAX)),
+        // A small team's reduce is one hop, and in it only the root waits.
+        (Reduce, Width::Leader) if shape.nodes > 1 && shape.size <= 8 => {
+            Some((SCORE, 64 * KIB..=*sizes.end()))
         }
-        // The size of a reduce-scatter is that of one block.
-        ReduceScatter => vector.div_ceil(ranks),
-        Bcast => lanes * vector,
-        _ => vector,
-    };
-    Some(if row.width == Width::Leader { 0..=switch - 1 } else { switch..=usize::MAX })
+        _ if shape.nodes > 1 => Some((SCORE, sizes)),
+        // Domains spare a small call most of its trips between caches. Reductions stay whole,
+        // because shared memory then rounds them only once.
+        (Barrier | Bcast, Width::Leader) if !shape.crowded => Some((SCORE, 0..=32 * KIB)),
+        _ => Some((ON_REQUEST, sizes)),
+    }
 }
 
-/// Domains spare a small call most of its trips between caches. Reductions stay whole by default,
-/// because shared memory then rounds them only once.
-fn within_a_node(row: &Row, shape: &TeamShape) -> Option<(Score, RangeInclusive<usize>)> {
-    match (row.info.collective, row.width) {
-        (Alltoall | Alltoallv, _) => None,
-        (Barrier | Bcast, Width::Leader) if !shape.crowded => Some((SCORE, 0..=32 * KIB - 1)),
-        _ => Some((ON_REQUEST, across_nodes(row, shape)?)),
+/// The size from which sharing a leader's work out is worth a message between every two lanes. With
+/// a core for each rank these come from `tutti sim`, and otherwise from namespace hosts.
+fn rails_from(collective: CollType, shape: &TeamShape) -> usize {
+    let (ranks, lanes) = (shape.size as usize, shape.min_per_node as usize);
+    match collective {
+        Allreduce if shape.crowded => 256 * KIB,
+        Allreduce => 8 * KIB,
+        Allgather | Allgatherv if shape.crowded => 64 * KIB,
+        Allgather | Allgatherv => 16 * KIB,
+        // The size of a reduce-scatter is that of one block.
+        ReduceScatter => (4 * KIB / ranks).max(16),
+        ReduceScatterv => (4 * KIB).max(16 * ranks),
+        // The node's own stage shares its work out already, so only the leader's link is relieved.
+        Reduce => (256 * KIB).max(8 * KIB * ranks),
+        Bcast => 2048 * KIB * lanes,
+        _ => usize::MAX,
     }
 }

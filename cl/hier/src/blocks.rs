@@ -17,7 +17,7 @@ use crate::stage::{Outline, Shares, Step, Turn, extent, slice};
 /// With the other stages, this many fit a graph.
 const MOST_ROWS: usize = 60;
 /// From this length on, a block costs more to copy than to send by itself.
-const ROW_FROM: usize = 1 << 10;
+const ROW_FROM: usize = 512;
 /// The most scratch that one chunk usually takes.
 const MOST_SCRATCH: usize = 4 << 20;
 

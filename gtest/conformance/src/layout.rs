@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use tutti_component::CollType::{self, Alltoall, Alltoallv};
+use tutti_component::CollType::{self, Alltoall, Alltoallv, Reduce};
 
 use crate::subject::Setup;
 
@@ -47,6 +47,9 @@ pub fn check_runner(setup: &Setup, job_size: usize, size: usize, kind: CollType,
         1 => {
             let groups_domains = setup.variables.contains_key("UCC_CL_HIER_DOMAINS_FROM");
             groups_domains && forced.is_some() && domains.len() > 1 && !matches!(kind, Alltoall | Alltoallv)
+        }
+        _ if matches!(kind, Alltoall | Alltoallv) || kind == Reduce && size <= 8 => {
+            nodes < size && forced.is_some()
         }
         _ => nodes < size && setup.manifest.algorithms.iter().any(|info| info.collective == kind),
     };

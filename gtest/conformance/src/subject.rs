@@ -75,7 +75,9 @@ impl Subject {
         let transports: Vec<_> = ["self", self.name].into_iter().chain(self.partner).collect();
         let is_wanted = |entry: &&Entry| match entry.kind() {
             Kind::Cl => [self.name, "basic"].contains(&entry.manifest.name),
-            Kind::Tl if self.kind == Kind::Cl => ["self", "shm", "tcp"].contains(&entry.manifest.name),
+            Kind::Tl if self.kind == Kind::Cl => {
+                self.variables["UCC_TLS"].split(',').any(|name| name == entry.manifest.name)
+            }
             Kind::Tl => transports.contains(&entry.manifest.name),
             Kind::Mc | Kind::Ec => entry.manifest.name == "cpu",
         };

@@ -26,14 +26,26 @@ fn main() -> ExitCode {
     // The two trees have the same aggregators at opposite levels.
     let subjects =
         [subject("flat", format!("{a},{b}")), subject("tree", format!("{p}({q}({r},{s}),{t}),{r}({q},{p})"))];
+    let for_rails @ [only] = &Aggregator::several(ROOMY);
+    let under_hier = (Subject::layer("hier").set("UCC_TLS", "self,shm,tcp,sharp"))
+        .set("UCC_TL_SHARP_AGGREGATORS", &only.to_string())
+        .set("UCC_TL_SHARP_KEY_FILE", key.path().to_str().unwrap())
+        .set("UCC_TL_SHARP_TIMEOUT", "100");
     let is_whole = std::env::var_os("TUTTI_TEST_WHOLE").is_some();
-    let code = tutti_conformance::run_only(subjects, |name| {
+    let code = tutti_conformance::run_only(subjects.into_iter().chain([under_hier]), |name| {
         let is_among = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
         (name.starts_with("flat") || name.starts_with("tree") && !is_among(&ONLY_FLAT))
             && (is_whole || !is_among(&SLOW))
+            || name.starts_with("hier::algorithm")
+                && is_among(&["::allreduce::", "::barrier::", "::reduce::"])
     });
     if code == ExitCode::SUCCESS {
-        flat.iter().chain(deep).for_each(|aggregator| wait_until(|| aggregator.statistics().open == 0));
+        flat.iter()
+            .chain(deep)
+            .chain(for_rails)
+            .for_each(|aggregator| wait_until(|| aggregator.statistics().open == 0));
+        let is_filtered = std::env::args().len() > 1;
+        assert!(is_filtered || only.statistics().completed > 0, "no stage of cl/hier went to tl/sharp");
     }
     code
 }

@@ -6,11 +6,14 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum, value_parser};
+use plotters::coord::Shift;
+use plotters::prelude::*;
 use serde::Serialize;
 use tutti::settings::Config;
 use tutti_component::CollType;
 use tutti_sim::{Cluster, Contender, MAX_BYTES, Model, Price, Simulator};
 
+use crate::output::{Files, Heading, INK, Picture, Results, Scale, VERSION};
 use crate::words;
 
 /// Prices every algorithm of a collective on a simulated cluster. It measures nothing.
@@ -55,6 +58,8 @@ pub struct Flags {
     /// The GB/s that all cores of a node can copy together.
     #[arg(long, value_name = "GB", value_parser = figure)]
     memory: Option<f64>,
+    #[command(flatten)]
+    files: Files,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -64,11 +69,16 @@ enum Network {
 }
 
 fn figure(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|figure| (1e-3..=1e6).contains(figure)).ok_or("it takes a number from 0.001 to 1000000")
+    text.parse()
+        .ok()
+        .filter(|figure| (1e-3..=1e6).contains(figure))
+        .ok_or("it takes a number from 0.001 to 1000000")
 }
 
 #[derive(Serialize)]
 struct Report {
+    #[serde(flatten)]
+    heading: Heading,
     simulated: bool,
     collective: CollType,
     cluster: Cluster,
@@ -105,15 +115,19 @@ impl Flags {
         if self.collective.is_signal() {
             return Ok(vec![0]);
         }
-        let first = self.minbytes.max(1).next_multiple_of(tutti_sim::granule(self.collective, self.nodes * self.ppn));
-        let next = |size: &usize| size.checked_mul(self.stepfactor as usize).filter(|&next| next <= self.maxbytes);
+        let first =
+            self.minbytes.max(1).next_multiple_of(tutti_sim::granule(self.collective, self.nodes * self.ppn));
+        let next =
+            |size: &usize| size.checked_mul(self.stepfactor as usize).filter(|&next| next <= self.maxbytes);
         Ok(successors(Some(first), next).collect())
     }
 
     fn chosen(&self, all: Vec<Contender>) -> Result<Vec<Contender>> {
         let find = |name: &String| {
             let found = all.iter().find(|contender| contender.to_string().eq_ignore_ascii_case(name.trim()));
-            found.copied().with_context(|| format!("there is no algorithm {name:?} here, only {}", words::listed(&all)))
+            found
+                .copied()
+                .with_context(|| format!("there is no algorithm {name:?} here, only {}", words::listed(&all)))
         };
         if self.algorithms.is_empty() { Ok(all) } else { self.algorithms.iter().map(find).collect() }
     }
@@ -125,7 +139,9 @@ pub fn main(flags: &Flags) -> Result<ExitCode> {
     config.problems().iter().for_each(|problem| crate::complain(format_args!("{problem}")));
     let simulator = Simulator::new(cluster, config)?;
     let (sizes, contenders) = (flags.sizes()?, flags.chosen(simulator.contenders(collective))?);
-    let mut report = Report { simulated: true, collective, cluster, model, results: Vec::new() };
+    flags.files.check()?;
+    let heading = Heading::now("tutti-sim");
+    let mut report = Report { heading, simulated: true, collective, cluster, model, results: Vec::new() };
 
     let out = &mut io::stdout();
     let Model { latency, message_cost, link, memory, .. } = model;
@@ -135,15 +151,24 @@ pub fn main(flags: &Flags) -> Result<ExitCode> {
         "# Model: latency {latency} us, {message_cost} us a message, link {} Gbit/s, memory {memory} GB/s",
         8.0 * link
     )?;
-    writeln!(out, "# {:<15} {:>12} {:>14} {:>7} {:>15}", "algorithm", "size (B)", "time (us)", "rounds", "leave node (B)")?;
+    writeln!(
+        out,
+        "# {:<15} {:>12} {:>14} {:>7} {:>15}",
+        "algorithm", "size (B)", "time (us)", "rounds", "leave node (B)"
+    )?;
     for contender in contenders {
         for (&bytes, price) in sizes.iter().zip(simulator.price(&model, collective, contender, &sizes)?) {
-            let (algorithm, Price { ran, microseconds, rounds, bytes_leaving }) = (contender.to_string(), &price);
+            let (algorithm, Price { ran, microseconds, rounds, bytes_leaving }) =
+                (contender.to_string(), &price);
             let choice = if contender == Contender::Default { format!("  {ran}") } else { String::new() };
-            writeln!(out, "  {algorithm:<15} {bytes:>12} {microseconds:>14.2} {rounds:>7} {bytes_leaving:>15}{choice}")?;
+            writeln!(
+                out,
+                "  {algorithm:<15} {bytes:>12} {microseconds:>14.2} {rounds:>7} {bytes_leaving:>15}{choice}"
+            )?;
             report.results.push(Row { algorithm, bytes, price });
         }
     }
+    flags.files.write(&report, out)?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -152,5 +177,77 @@ impl Report {
         let Cluster { nodes, ppn, round_robin } = self.cluster;
         let dealt = if round_robin { ", dealt round-robin" } else { "" };
         format!("Simulated, not measured: {} on {nodes} node(s) of {ppn} rank(s){dealt}", self.collective)
+    }
+}
+
+impl Results for Report {
+    fn write_csv(&self, csv: &mut csv::Writer<&mut Vec<u8>>) -> csv::Result<()> {
+        let columns =
+            "version collective nodes ppn algorithm ran bytes simulated_microseconds rounds bytes_leaving";
+        csv.write_record(columns.split(' '))?;
+        let Cluster { nodes, ppn, .. } = self.cluster;
+        self.results.iter().try_for_each(|Row { algorithm, bytes, price }| {
+            let Price { ran, microseconds, rounds, bytes_leaving } = price;
+            csv.serialize((
+                VERSION,
+                self.collective,
+                nodes,
+                ppn,
+                algorithm,
+                ran,
+                bytes,
+                microseconds,
+                rounds,
+                bytes_leaving,
+            ))
+        })
+    }
+}
+
+impl Picture for Report {
+    fn size(&self) -> (u32, u32) {
+        (960, 640)
+    }
+
+    fn draw<B: DrawingBackend>(&self, area: &DrawingArea<B, Shift>, scale: Scale) -> DrawResult<(), B> {
+        let place = |row: &Row| ((row.bytes.max(1) as f64).log2(), row.price.microseconds.max(0.01).log10());
+        let around = |pick: fn((f64, f64)) -> f64| {
+            let values = || self.results.iter().map(place).map(pick);
+            values().fold(f64::MAX, f64::min).floor()..values().fold(f64::MIN, f64::max).floor() + 1.0
+        };
+        let (sizes, times) = (around(|(x, _)| x), around(|(_, y)| y));
+        let decades = (times.end - times.start) as usize;
+        let mut chart = ChartBuilder::on(area)
+            .caption(self.title(), scale.font(20, &INK))
+            .margin(scale.of(16))
+            .x_label_area_size(scale.of(48))
+            .y_label_area_size(scale.of(84))
+            .build_cartesian_2d(sizes, times)?;
+        chart
+            .configure_mesh()
+            .max_light_lines(0)
+            .label_style(scale.font(15, &INK))
+            .x_desc("Size (bytes)")
+            .y_desc("Simulated time (µs)")
+            .y_labels(decades + 1)
+            .x_label_formatter(&|x| words::size_text(x.exp2()))
+            .y_label_formatter(&|&y| words::rounded(10f64.powf(y)))
+            .draw()?;
+        for (index, rows) in self.results.chunk_by(|a, b| a.algorithm == b.algorithm).enumerate() {
+            let width = if rows[0].algorithm == "default" { 5 } else { 2 };
+            let style = Palette99::pick(index).filled().stroke_width(scale.of(width) as u32);
+            chart.draw_series(rows.iter().map(|row| Circle::new(place(row), scale.of(3), style)))?;
+            chart
+                .draw_series([PathElement::new(Vec::from_iter(rows.iter().map(place)), style)])?
+                .label(&rows[0].algorithm)
+                .legend(move |(x, y)| PathElement::new([(x, y), (x + scale.of(20), y)], style));
+        }
+        chart
+            .configure_series_labels()
+            .position(SeriesLabelPosition::UpperLeft)
+            .legend_area_size(scale.of(28))
+            .background_style(WHITE.mix(0.8))
+            .label_font(scale.font(15, &INK))
+            .draw()
     }
 }

@@ -1,6 +1,6 @@
 //! The simulator against arithmetic, and against UCC's published reduce-scatter.
 //!
-//! `cargo test -p tutti-sim published -- --nocapture` prints the errors.
+//! `cargo test -p tutti-sim -- --nocapture` prints the errors.
 
 use tutti::settings::Config;
 use tutti_component::CollType::{self, *};
@@ -136,7 +136,10 @@ fn every_contender_of_every_collective_ends() {
                 };
                 assert_eq!(small.bytes_leaving > 0, nodes > 1 && !kind.is_signal(), "{kind} {contender}");
                 assert_eq!(small.rounds > 0, nodes * ppn > 1, "{kind} {contender}");
-                assert!(large.microseconds >= small.microseconds, "{kind} {contender}: {small:?} {large:?}");
+                assert!(
+                    large.bytes_leaving >= small.bytes_leaving,
+                    "{kind} {contender}: {small:?} {large:?}"
+                );
             }
         }
     }

@@ -47,29 +47,30 @@ fn connections() -> usize {
     rows.filter(|row| row[3] == "01" && targets.contains(&format!("socket:[{}]", row[9]))).count()
 }
 
-/// Reports what a rank holds after calls that go through leaders and over rails.
+fn report(team: &Team, when: &str) -> Result<()> {
+    let mut each = vec![0; 2 * team.size()];
+    team.allgather(&[connections(), peak_kib()], &mut each).run()?;
+    let [connections, kib] = [0, 1].map(|first| each.iter().skip(first).step_by(2).max().unwrap());
+    if team.rank() == 0 {
+        eprintln!("figure: {when}, a rank has up to {connections} connections and {kib} KiB resident");
+    }
+    Ok(())
+}
+
+/// Reports what a rank holds after calls that go through leaders and over rails, and then after those
+/// that run whole and connect every two ranks.
 pub fn footprint(team: &Team) -> Result<()> {
-    // Gather and scatter run whole, and connect their root to every rank, so they come last.
-    for count in [1, 1000] {
+    for count in [1, 2000] {
         let (mut all, mut own) = (vec![1u32; count * team.size()], vec![0; count]);
         team.allreduce(InPlace, &mut all, ReduceOp::Sum).run()?;
         team.reduce_scatter(&all, &mut own, ReduceOp::Sum).run()?;
         team.allgather(&own, &mut all).run()?;
-        team.alltoall(InPlace, &mut all).run()?;
         team.bcast(&mut all, 1).run()?;
         assert!(all.iter().all(|&value| value as usize == team.size().pow(2)));
     }
-    let mut each = vec![0; 2 * team.size()];
-    team.allgather(&[connections(), peak_kib()], &mut each).run()?;
-    for (name, first) in [("TCP connections", 0), ("KiB of resident memory", 1)] {
-        let mut figures = Vec::from_iter(each.iter().skip(first).step_by(2));
-        figures.sort();
-        if team.rank() == 0 {
-            let [least, median, most] = [0, figures.len() / 2, figures.len() - 1].map(|index| figures[index]);
-            eprintln!("figure: a rank has {least} to {most} {name}, and the median is {median}");
-        }
-    }
-    [1, 1000].into_iter().try_for_each(|count| collectives(team, count))
+    report(team, "after staged calls")?;
+    [1, 1000].into_iter().try_for_each(|count| collectives(team, count))?;
+    report(team, "after every collective")
 }
 
 /// On three hosts of four, a rank is killed in a call of a team that is uneven and dealt round-robin.

@@ -12,6 +12,7 @@ mod perf;
 mod results;
 mod run;
 mod settings;
+mod sim;
 mod tune;
 
 use std::process::{Command, Output};
