@@ -58,7 +58,7 @@ fn report(team: &Team, when: &str) -> Result<()> {
 }
 
 /// Reports what a rank holds after calls that go through leaders and over rails, and then after those
-/// that run whole and connect every two ranks.
+/// that run whole.
 pub fn footprint(team: &Team) -> Result<()> {
     for count in [1, 2000] {
         let (mut all, mut own) = (vec![1u32; count * team.size()], vec![0; count]);
