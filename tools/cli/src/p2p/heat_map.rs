@@ -78,11 +78,12 @@ impl Report<'_> {
             }
         }
         for link in self.links.iter().filter(|link| link.is_slow(measure)) {
-            // A path, because in SVG the outline of a rectangle has no width.
+            // Edge by edge, because a rectangle's outline has no width in SVG, and a closed path has gaps in PNG.
             let [x, y, ..] = square(link.from, link.to);
-            let corners = [(0, 0), (1, 0), (1, 1), (0, 1), (0, 0), (1, 0)];
+            let corners = [(0, 0), (1, 0), (1, 1), (0, 1), (0, 0)];
             let frame = corners.map(|(right, down)| scale.at(LEFT + x + right * side, TOP + y + down * side));
-            area.draw(&PathElement::new(frame, scale.stroke(if cell > 8 { 2 } else { 1 }, WARNING)))?;
+            let pen = scale.stroke(if cell > 8 { 2 } else { 1 }, WARNING);
+            frame.windows(2).try_for_each(|edge| area.draw(&PathElement::new(edge, pen)))?;
         }
 
         let (width, y) = (ranks * cell - 1, ranks * cell + 12);
