@@ -8,6 +8,7 @@ A figure is the median over turns of the slowest rank's mean time. The contender
 """
 
 import argparse
+import ctypes
 import functools
 import os
 import statistics
@@ -22,6 +23,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from torch.nn.parallel import DistributedDataParallel
 
 Action = Callable[[], object]
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 class Idle(dist.ProcessGroup):
@@ -109,6 +111,10 @@ def sweep(groups: dict[str, Any], options: argparse.Namespace) -> None:
 
 
 def ddp(groups: dict[str, Any], options: argparse.Namespace) -> None:
+    # Else glibc frees the gradients of the model on top of the heap, which alone then pays for page faults.
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(M_TRIM_THRESHOLD, 1 << 30)
+    mallopt(M_MMAP_THRESHOLD, 32 << 20)
     inputs = torch.randn(16, 1024, device=options.device)
 
     def trainer(group: Any, hook: Any = None) -> Action:

@@ -264,6 +264,19 @@ def test_the_coalescing_manager(rank: int, size: int) -> None:
         assert [part.tolist() for part in parts] == [[4, 4], [4, 4]]
 
 
+@on_ranks(2)
+def test_the_methods_of_a_group_in_their_short_forms(rank: int, size: int) -> None:
+    group, own, everyone = world(), torch.tensor([rank]), [torch.tensor([9]), torch.tensor([9])]
+    copy, total = own.clone(), own + 1
+    group._start_coalescing(own.device)
+    group.allgather(everyone, own)
+    group.broadcast(copy, 1)
+    group.allreduce(total)
+    joined = group._end_coalescing(own.device)
+    assert [tensor.item() for tensor in joined.get_future().wait()] == [0, 1, 1, 3]
+    assert joined.is_completed() and joined.is_success()
+
+
 @on_ranks(3)
 def test_objects(rank: int, size: int) -> None:
     names: list[Any] = [{"rank": "x" * 100 * peer} for peer in range(size)]

@@ -71,6 +71,8 @@ def test_calls_time_out(rank: int, size: int) -> None:
         lambda: dist.recv(data, 1, group),
         lambda: dist.recv(data, group=group, tag=1),
         lambda: other.allreduce([data], opts),
+        lambda: other.monitored_barrier(brief),
+        lambda: (other.set_timeout(brief), other.barrier().wait()),
     ]
     for call in calls if rank == 0 else []:
         with pytest.raises(RuntimeError, match="timed out after 30ms"):

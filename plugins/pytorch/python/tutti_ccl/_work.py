@@ -164,7 +164,7 @@ class Work(Finished):
         """Has the thread that runs a backward pass make progress itself once the pass is over.
 
         DDP would only put it to sleep on the future, and the ranks' progress threads, which wake on
-        whichever core, take twice as long. The limit is for a caller that does not mean to wait.
+        whichever core, are much slower. The limit is for a caller that does not mean to wait.
         """
 
         def join_in() -> None:
