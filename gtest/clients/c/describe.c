@@ -10,7 +10,8 @@ static void *encode(uint64_t *room, const int *values, int length, bool is_wide,
 }
 
 static ucc_coll_buffer_info_t whole(const struct side *side, struct form form) {
-    return (ucc_coll_buffer_info_t){side->total ? side->data : NULL, side->total, form.datatype, UCC_MEMORY_TYPE_UNKNOWN};
+    return (ucc_coll_buffer_info_t){side->total ? side->data : NULL, side->total, form.datatype,
+                                    form.memory == UCC_MEMORY_TYPE_HOST ? UCC_MEMORY_TYPE_UNKNOWN : form.memory};
 }
 
 static ucc_coll_buffer_info_v_t blocks(const struct side *side, struct form form, struct arrays *room) {
@@ -19,7 +20,7 @@ static ucc_coll_buffer_info_v_t blocks(const struct side *side, struct form form
     return (ucc_coll_buffer_info_v_t){
         base, encode(room->counts, side->counts, side->blocks, form.flags & WIDE_COUNTS, 0),
         encode(room->displacements, side->displacements, side->blocks, form.flags & WIDE_DISPLACEMENTS, shift),
-        form.datatype, UCC_MEMORY_TYPE_HOST};
+        form.datatype, form.memory};
 }
 
 ucc_coll_args_t describe(const struct model *m, struct form form, struct arrays room[2]) {

@@ -14,6 +14,7 @@ struct form {
     uint64_t flags;
     ucc_datatype_t datatype;
     enum { OWN_BASE, NULL_BASE, BASE_AT_END } base;
+    ucc_memory_type_t memory;
 };
 
 /* Room for one side's arrays, placed so that 32-bit ones are only 4-aligned. */

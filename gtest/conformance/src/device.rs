@@ -20,8 +20,11 @@ pub const SHIFT: usize = 1 << 54;
 const POLLS_PER_STEP: u64 = 3;
 const CUDA: MemoryTypes = MemoryTypes::of(MemoryType::Cuda);
 
-/// Adds the double to a set-up, whose host EC does its arithmetic.
+/// Adds the double to a set-up, whose host EC does its arithmetic; unless `mc/cuda` is in its place.
 pub fn attach(setup: Setup) -> Setup {
+    if crate::gpu::is_in_use() {
+        return setup;
+    }
     static MEMORY: LazyLock<Entry> = LazyLock::new(|| Entry::new(Component::Mc(&DoubleMc)));
     let host = setup.components.iter().find_map(|entry| match entry.component {
         Component::Ec(host) => Some(host),

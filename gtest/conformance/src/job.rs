@@ -39,7 +39,12 @@ impl Job {
             let place = (setup.kind == Kind::Cl).then(|| layout::variables(index)).into_iter().flatten();
             let config = Config::from_vars(None, setup.variables.clone().into_iter().chain(place));
             let components = setup.components.iter().copied();
-            let library = Library::with_components(config.clone(), Threading::MULTIPLE, components).unwrap();
+            let library = Library::with_components(
+                config.clone(),
+                Threading::MULTIPLE,
+                components.chain(crate::gpu::components(&setup)),
+            )
+            .unwrap();
             let mut oob = seats[index].as_ref().map(|(board, rank)| board.end(*rank));
             Context::create(&library, config.clone(), oob.as_mut().map(|oob| oob as &mut dyn Oob)).unwrap()
         });

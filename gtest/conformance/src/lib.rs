@@ -15,6 +15,8 @@ mod case;
 #[allow(unsafe_code)]
 mod device;
 mod exercise;
+#[allow(unsafe_code)]
+mod gpu;
 mod job;
 mod layout;
 mod live;
@@ -31,6 +33,7 @@ use std::process::ExitCode;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tutti::settings::Config;
 
+pub use gpu::use_gpu;
 pub use subject::Subject;
 
 /// Runs the tests of these subjects that the command line selects, as `cargo test` would.

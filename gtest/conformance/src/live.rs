@@ -12,7 +12,9 @@ use crate::call::{Array, Call, Side};
 use crate::case::{Base, Case};
 use crate::device;
 use crate::exercise::Exercise;
+use crate::gpu::{self, Mirror};
 use crate::rank::Rank;
+use crate::trace::traced;
 
 const GUARD: u8 = 0xe7;
 const MARGIN: usize = 128;
@@ -24,6 +26,8 @@ struct Region {
     start: usize,
     blocks: Vec<Range<usize>>,
     is_on_device: bool,
+    /// What the library sees of it, if the device is that of `mc/cuda`.
+    mirror: Option<Mirror>,
 }
 
 impl Region {
@@ -40,16 +44,18 @@ impl Region {
             end += lens[block];
         }
         let bytes = vec![GUARD; end + 3 * MARGIN];
-        let start =
-            MARGIN + bytes.as_ptr().align_offset(64) + if case.is_unaligned { rng.usize(1..64) } else { 0 };
+        // A GPU's allocations are aligned, so there it is the offset that counts.
+        let padding = if is_on_device && gpu::is_in_use() { 0 } else { bytes.as_ptr().align_offset(64) };
+        let start = MARGIN + padding + if case.is_unaligned { rng.usize(1..64) } else { 0 };
         blocks.iter_mut().for_each(|block| *block = block.start + start..block.end + start);
-        Self { bytes, start, blocks, is_on_device }
+        Self { bytes, start, blocks, is_on_device, mirror: None }
     }
 
     /// Describes it in one of the ways that clients do.
     fn side(&mut self, case: &Case, arrays: Option<&[usize]>, rng: &mut Rng) -> Side {
         let origin =
             self.bytes.as_mut_ptr().expose_provenance() + if self.is_on_device { device::SHIFT } else { 0 };
+        let origin = self.mirror.as_ref().map_or(origin, Mirror::address);
         let base = if arrays.is_some() && !case.kind.reduces() { case.base } else { Base::Start };
         // Only the bytes of two sides need agree, unless they are reduced.
         let in_bytes = base == Base::Null || !case.kind.reduces() && rng.u8(..4) == 0;
@@ -69,13 +75,21 @@ impl Region {
         });
         let memory = if self.is_on_device { MemoryType::Cuda } else { MemoryType::Host };
         let count = (len / datatype.size()) as u64;
-        Side { buffer: Buffer { address, count, datatype, memory: rng.bool().then_some(memory) }, arrays }
+        // Nothing else tells where an empty buffer is.
+        let memory = (rng.bool() || len == 0 && self.mirror.is_some()).then_some(memory);
+        Side { buffer: Buffer { address, count, datatype, memory }, arrays }
     }
 
     fn first_trespass(&self) -> Option<isize> {
         const CLEAN: [u8; 256] = [GUARD; 256];
-        let chunk = self.bytes.chunks(CLEAN.len()).position(|chunk| chunk != &CLEAN[..chunk.len()])?;
-        let at = (chunk * CLEAN.len()..).find(|&at| self.bytes[at] != GUARD)?;
+        let fetched = self.mirror.as_ref().map(|mirror| {
+            let mut bytes = self.bytes.clone();
+            mirror.copy(&mut bytes, false);
+            bytes
+        });
+        let bytes = fetched.as_ref().unwrap_or(&self.bytes);
+        let chunk = bytes.chunks(CLEAN.len()).position(|chunk| chunk != &CLEAN[..chunk.len()])?;
+        let at = (chunk * CLEAN.len()..).find(|&at| bytes[at] != GUARD)?;
         Some(at as isize - self.start as isize)
     }
 }
@@ -93,6 +107,11 @@ pub struct Buffers {
 impl Buffers {
     /// Lays out the buffers of `rank`, and describes them as UCC's clients do.
     pub fn new(case: &Case, rank: usize) -> (Self, Call) {
+        Self::on_gpu(case, rank, rank)
+    }
+
+    fn on_gpu(case: &Case, rank: usize, gpu: usize) -> (Self, Call) {
+        let case = &gpu::adapt(case);
         let rng = &mut Rng::with_seed(case.seed.rotate_left(17) ^ rank as u64);
         let (kind, lens) = (case.kind, [case.input_lens(rank), case.output_lens(rank)]);
         let in_place = case.in_place.has(rank);
@@ -106,6 +125,7 @@ impl Buffers {
         for side in (0..2).filter(|&side| !lens[side].is_empty() && (!shares || side == outer)) {
             let mut region =
                 Region::new(case, &lens[side], is_displaced[side], case.on_device[side].has(rank), rng);
+            region.mirror = region.is_on_device.then(|| Mirror::new(gpu, &mut region.bytes)).flatten();
             let slot = match kind {
                 Bcast => 0,
                 ReduceScatter | ReduceScatterv if shares => 1,
@@ -131,6 +151,13 @@ impl Buffers {
         let [inputs, outputs] = places;
         let call = Call { kind, in_place, root: case.root as u64, op: case.op, sides, moves_data };
         (Self { regions, inputs, outputs }, call)
+    }
+
+    /// Copies every region to its GPU, or from there.
+    fn synchronise(&mut self, is_upload: bool) {
+        for Region { bytes, mirror, .. } in &mut self.regions {
+            mirror.iter().for_each(|mirror| mirror.copy(bytes, is_upload));
+        }
     }
 
     fn block(&mut self, (region, range): &Place) -> &mut [u8] {
@@ -159,7 +186,7 @@ impl<'a> Live<'a> {
         }
         options.persistent |= case.rounds > 1;
         // The arrays of the call are freed at once, as some clients do.
-        let (buffers, call) = Buffers::new(case, seat);
+        let (buffers, call) = Buffers::on_gpu(case, seat, rank.index);
         let request = rank.try_init(team, &Call { root, ..call }, &options);
         let request = request.unwrap_or_else(|error| panic!("init refused {case:?}: {error}"));
         assert_eq!(request.status(), Request::INITIALIZED);
@@ -177,8 +204,9 @@ impl<'a> Live<'a> {
         {
             self.buffers.regions[*region].bytes[range.clone()].copy_from_slice(data);
         }
+        self.buffers.synchronise(true);
         self.exercise.note_post(self.seat);
-        self.request.post().unwrap_or_else(|error| panic!("post refused {self}: {error}"));
+        traced(|| self.request.post()).0.unwrap_or_else(|error| panic!("post refused {self}: {error}"));
         assert_ne!(self.request.status(), Request::INITIALIZED);
     }
 
@@ -188,7 +216,7 @@ impl<'a> Live<'a> {
 
     /// Makes progress until the request has ended, and tells how.
     pub fn wait(&self) -> Result<()> {
-        self.rank.progress_until(self, || self.has_ended());
+        traced(|| self.rank.progress_until(self, || self.has_ended()));
         self.request.wait()
     }
 
@@ -197,11 +225,13 @@ impl<'a> Live<'a> {
         let outcome = self.wait().map_err(|error| error.to_string()).and_then(|()| self.check_result());
         outcome.unwrap_or_else(|problem| panic!("{problem}, in {self}"));
         self.check_bounds();
+        gpu::note_run(self.rank.setup, &self.exercise.case);
         self.round += 1;
     }
 
     fn check_result(&mut self) -> Result<(), String> {
         self.exercise.check_synchronised(self.seat)?;
+        self.buffers.synchronise(false);
         for (block, (region, range)) in self.buffers.outputs.iter().enumerate() {
             let got = &self.buffers.regions[*region].bytes[range.clone()];
             self.exercise.check_output(self.round, self.seat, block, got)?;
@@ -211,6 +241,7 @@ impl<'a> Live<'a> {
 
     /// Checks that only the output was written, and leaves nothing but guard bytes.
     pub fn check_bounds(&mut self) {
+        self.buffers.synchronise(false);
         let (inputs, outputs) = (self.buffers.inputs.clone(), self.buffers.outputs.clone());
         for (place, data) in inputs.iter().zip(&self.exercise.data(self.round).inputs[self.seat]) {
             assert!(
@@ -219,6 +250,7 @@ impl<'a> Live<'a> {
             );
         }
         inputs.iter().chain(&outputs).for_each(|place| self.buffers.block(place).fill(GUARD));
+        self.buffers.synchronise(true);
         self.check_untouched();
     }
 

@@ -73,6 +73,9 @@ impl Rank<'_> {
     /// Initialises any call, and checks that it goes to the TL and algorithm under test.
     pub fn try_init(&self, team: Team, call: &Call, options: &Options) -> Result<&'static Request> {
         let (request, line) = traced(|| team.init(call, options));
+        if crate::gpu::vouches_for(self.setup, call.kind, line.as_ref()) {
+            return request;
+        }
         let is_traced = team.rank() == 0 && options.active_set.is_none() && call.moves_data;
         assert!(line.is_some() || !is_traced || request.is_err(), "nothing tells what runs {}", call.kind);
         if let Some(line) = line.as_ref().filter(|_| self.setup.kind == Kind::Cl) {

@@ -1,6 +1,6 @@
 //! Finds out what ran a call, from the line that `UCC_COLL_TRACE` logs on a team's rank 0.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt::Debug;
 use std::sync::LazyLock;
 
@@ -8,6 +8,13 @@ use tracing::level_filters::LevelFilter;
 use tracing::{Dispatch, Event, Metadata, Subscriber, field::Field, span};
 
 thread_local!(static LINE: RefCell<Option<String>> = const { RefCell::new(None) });
+
+thread_local!(static RUNS: Cell<usize> = const { Cell::new(0) });
+
+/// How many calls have run on a TL that meets, while this thread was being traced.
+pub fn runs_at_meetings() -> usize {
+    RUNS.get()
+}
 
 /// Runs `init`, and also returns what it traced.
 pub fn traced<T>(init: impl FnOnce() -> T) -> (T, Option<String>) {
@@ -27,7 +34,11 @@ impl Subscriber for Listener {
     }
 
     fn event(&self, event: &Event<'_>) {
-        event.record(&mut |_: &Field, message: &dyn Debug| LINE.set(Some(format!("{message:?}"))));
+        event.record(&mut |_: &Field, message: &dyn Debug| {
+            let line = format!("{message:?}");
+            RUNS.set(RUNS.get() + usize::from(line.contains(" ran ")));
+            LINE.set(Some(line));
+        });
     }
 
     // No span is ever enabled.

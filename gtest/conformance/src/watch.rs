@@ -42,9 +42,10 @@ impl Watch {
         let (alive, all_ended) = mpsc::channel::<()>();
         let outcomes: Vec<_> = thread::scope(|scope| {
             let start = |index| {
-                let (alive, body) = (alive.clone(), &body);
+                let (alive, body, test) = (alive.clone(), &body, TEST.with_borrow(String::clone));
                 scope.spawn(move || {
                     let _alive = alive;
+                    TEST.set(test);
                     panic::catch_unwind(AssertUnwindSafe(|| body(index)))
                         .inspect_err(|_| self.has_failed.store(true, SeqCst))
                 })
@@ -74,7 +75,7 @@ impl Watch {
 
 thread_local! {
     /// The name of the test that this thread runs.
-    pub static TEST: std::cell::Cell<String> = const { std::cell::Cell::new(String::new()) };
+    pub static TEST: std::cell::RefCell<String> = const { std::cell::RefCell::new(String::new()) };
 }
 
 fn describe(payload: &(dyn Any + Send)) -> String {

@@ -4,5 +4,9 @@
 #![forbid(unsafe_code)]
 
 use tutti_cl_hier as _;
+use tutti_ec_cuda as _;
+use tutti_mc_cuda as _;
+use tutti_tl_cuda as _;
+use tutti_tl_nccl as _;
 use tutti_tl_sharp as _;
 use tutti_tl_ucp as _;

@@ -222,7 +222,7 @@ impl Scheduler {
                     meeting.contender = Some((part, board));
                     meeting.running.push(part);
                 }
-                Err(error) if declines(&error) => self.trace_refusal(id, &error),
+                Err(error) if declines(&error) => self.trace_turn(id, Some(&error)),
                 Err(error) => return Err(error),
             }
         }
@@ -262,11 +262,15 @@ impl Scheduler {
         let outcome = match error {
             Some(error) if is_contender && declines(&error) && !meeting.is_enqueued => {
                 meeting.next_turn.get_or_insert(meeting.turn + 1);
-                self.trace_refusal(id, &error);
+                self.trace_turn(id, Some(&error));
                 Ok(())
             }
             Some(error) => Err(error),
-            None if meeting.failure.is_some() || is_fallback || is_contender => Ok(()),
+            None if is_contender => {
+                self.trace_turn(id, None);
+                Ok(())
+            }
+            None if meeting.failure.is_some() || is_fallback => Ok(()),
             None if is_poll => self.tally(id),
             None => {
                 self.meet(id);
@@ -354,11 +358,15 @@ impl Scheduler {
         }
     }
 
-    fn trace_refusal(&mut self, id: TaskId, reason: &Error) {
+    /// Logs how the contender's turn ended.
+    fn trace_turn(&mut self, id: TaskId, refusal: Option<&Error>) {
         let meeting = self.meeting(id);
         let (slot, call) = (meeting.contenders[meeting.turn].slot, meeting.call.bare);
-        if self.trace >= Level::Diag {
-            tracing::info!(target: "coll_trace", "{} passes on {call}: {reason}", self.transports.open[slot].entry);
+        let layer = self.transports.open[slot].entry;
+        match refusal {
+            _ if self.trace < Level::Diag => {}
+            Some(reason) => tracing::info!(target: "coll_trace", "{layer} passes on {call}: {reason}"),
+            None => tracing::info!(target: "coll_trace", "{layer} ran {call}"),
         }
     }
 }

@@ -1,0 +1,27 @@
+//! What the CUDA components share: the driver behind safe types, and the kernels.
+//!
+//! The driver and NVRTC are opened at run time. Nothing here creates a CUDA context until a [`Gpu`] is
+//! asked for, and all work runs in the primary context of its device.
+
+#[allow(unsafe_code)]
+mod compile;
+#[allow(unsafe_code)]
+mod driver;
+#[allow(unsafe_code)]
+mod gate;
+mod job;
+#[allow(unsafe_code)]
+mod kernels;
+#[allow(unsafe_code)]
+mod memory;
+#[allow(unsafe_code)]
+mod queue;
+
+#[doc(hidden)]
+pub use compile::compile;
+pub use compile::has_compiler;
+pub use driver::{Gpu, device_count, device_identity};
+pub use gate::{Gate, any_gate_is_shut};
+pub use job::{Job, Rendezvous};
+pub use memory::{Block, Export, Import, Location, Region, Registration};
+pub use queue::{Event, Queue, is_capturing};

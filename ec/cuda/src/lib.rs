@@ -1,0 +1,72 @@
+//! `ec/cuda`: copies and reductions on a GPU, and gates in a client's streams.
+
+#![forbid(unsafe_code)]
+
+mod work;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use slab::Slab;
+use tutti_component::{
+    ExecutionComponent, Executor, Gate, Manifest, MemoryType, MemoryTypes, Reduction, Result, Settings, Span,
+    Store, Stream, Ticket, error, register,
+};
+
+use crate::work::Work;
+
+struct Cuda;
+
+register!(Ec, Cuda);
+
+impl ExecutionComponent for Cuda {
+    fn manifest(&self) -> Manifest {
+        Manifest::new("cuda", "Copies and reduces on a GPU", 10)
+    }
+
+    fn open(&self, _: &Settings) -> Result<Arc<dyn Executor>> {
+        tutti_cuda::device_count()?;
+        Ok(Arc::new(Kernels::default()))
+    }
+}
+
+#[derive(Default)]
+struct Kernels {
+    work: Mutex<Work>,
+    gates: Mutex<Slab<tutti_cuda::Gate>>,
+}
+
+impl Executor for Kernels {
+    fn memory_types(&self) -> MemoryTypes {
+        [MemoryType::Cuda, MemoryType::CudaManaged].into_iter().collect()
+    }
+
+    fn copy(&self, dst: Span, src: Span, _: Store) -> Result<Ticket> {
+        self.work.lock().copy(dst, src)
+    }
+
+    fn reduce(&self, reduction: &Reduction<'_>) -> Result<Ticket> {
+        self.work.lock().reduce(reduction)
+    }
+
+    fn is_done(&self, ticket: Ticket) -> Result<bool> {
+        self.work.lock().is_done(ticket)
+    }
+
+    fn add_gate(&self, stream: Stream, is_shut: bool) -> Result<Gate> {
+        let gate = tutti_cuda::Gate::new(stream, is_shut)?;
+        Ok(Gate(self.gates.lock().insert(gate) as u64))
+    }
+
+    fn is_reached(&self, gate: Gate) -> Result<bool> {
+        self.gates
+            .lock()
+            .get(gate.0 as usize)
+            .ok_or_else(|| error!(InvalidParam, "there is no {gate:?}"))?
+            .is_reached()
+    }
+
+    fn remove_gate(&self, gate: Gate) {
+        self.gates.lock().try_remove(gate.0 as usize);
+    }
+}

@@ -1,0 +1,72 @@
+#include "gpu.h"
+
+void start_on_gpu(void) {
+    /* NCCL lets ranks share a GPU if it takes them to be on different hosts. */
+    if (getenv("POSE_AS_HOSTS")) setenv("NCCL_HOSTID", (char[]){'h', '0' + rank, 0}, 1);
+    start(UCC_THREAD_SINGLE);
+    int devices;
+    CUcontext primary;
+    CU(cuInit(0));
+    CU(cuDeviceGetCount(&devices));
+    CU(cuDevicePrimaryCtxRetain(&primary, getenv("ALL_ON_GPU_0") ? 0 : rank % devices));
+    CU(cuCtxSetCurrent(primary));
+}
+
+int *device_ints(size_t count) {
+    CUdeviceptr address;
+    CU(cuMemAlloc(&address, count * sizeof(int)));
+    return (int *)address;
+}
+
+/* On a stream of its own, since a test may be holding the others. */
+static void copy(void *to, const void *from, size_t count) {
+    static CUstream stream;
+    if (!stream) CU(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+    CU(cuMemcpyAsync((CUdeviceptr)to, (CUdeviceptr)from, count * sizeof(int), stream));
+    CU(cuStreamSynchronize(stream));
+}
+
+void upload(int *device, const int *host, size_t count) { copy(device, host, count); }
+void download(int *host, const int *device, size_t count) { copy(host, device, count); }
+
+void fill(int *device, size_t count, int first, int step) {
+    int *host = malloc(count * sizeof(int));
+    for (size_t i = 0; i < count; i++) host[i] = first + step * (i % 251);
+    upload(device, host, count);
+    free(host);
+}
+
+void check_filled(const int *device, size_t count, int first, int step) {
+    int *host = malloc(count * sizeof(int));
+    download(host, device, count);
+    for (size_t i = 0; i < count; i++) CHECK_EQ(host[i], first + step * (int)(i % 251));
+    free(host);
+}
+
+void fill_share(int *device, size_t count, int round) { fill(device, count, round << rank, 1); }
+void check_sum(const int *device, size_t count, int round) { check_filled(device, count, round * ((1 << ranks) - 1), ranks); }
+
+bool runner_is(const char *name) { return strcmp(getenv("EXPECTED_RUNNER"), name) == 0; }
+
+void run_on_gpu(ucc_coll_args_t args, bool is_by_runner) {
+    char wanted[32];
+    snprintf(wanted, sizeof wanted, "%s ran ", getenv("EXPECTED_RUNNER"));
+    capture_log();
+    run(args, world);
+    const char *log = captured_log();
+    if (!runner_is("") && !strstr(log, wanted) == is_by_runner) FAIL("the wrong TL ran the call:\n%s", log);
+}
+
+void warm_up(void) {
+    int *src = device_ints(1), *dst = device_ints(1);
+    fill_share(src, 1, 9);
+    run_on_gpu(allreduce_of(src, dst, 1), true);
+    check_sum(dst, 1, 9);
+}
+
+ucc_coll_req_h post(ucc_coll_args_t args, ucc_team_h team) {
+    ucc_coll_req_h request;
+    OK(ucc_collective_init(&args, &request, team));
+    OK(ucc_collective_post(request));
+    return request;
+}

@@ -1,0 +1,30 @@
+/* What the scenarios on GPU memory share. EXPECTED_RUNNER names the TL that is to run their calls. */
+#ifndef GPU_H
+#define GPU_H
+
+#include <cuda.h>
+
+#include "harness.h"
+
+#define CU(call) CHECK_EQ(call, CUDA_SUCCESS)
+
+/* Starts the library, and only then picks a GPU, as many MPI programs do. */
+void start_on_gpu(void);
+int *device_ints(size_t count);
+void upload(int *device, const int *host, size_t count);
+void download(int *host, const int *device, size_t count);
+/* Element i becomes `first` + `step` * (i % 251). */
+void fill(int *device, size_t count, int first, int step);
+void check_filled(const int *device, size_t count, int first, int step);
+/* Fills with this rank's share of a sum, and checks that sum. */
+void fill_share(int *device, size_t count, int round);
+void check_sum(const int *device, size_t count, int round);
+
+bool runner_is(const char *name);
+/* Like run(), but also checks whether the expected TL ran it, or passed it on. */
+void run_on_gpu(ucc_coll_args_t args, bool is_by_runner);
+/* A sum that also sets up whatever the expected TL sets up at first use. */
+void warm_up(void);
+ucc_coll_req_h post(ucc_coll_args_t args, ucc_team_h team);
+
+#endif

@@ -1,0 +1,13 @@
+// TEST DOUBLES. What the doubles of the driver, NVRTC and NCCL share.
+#pragma once
+#include <cuda.h>
+#include <functional>
+
+// Work on a stream. It is called until it returns true, and never blocks for long.
+using Step = std::function<bool()>;
+
+// Adds work to a stream, or to the graph that the stream is capturing.
+CUresult double_enqueue(CUstream stream, Step step);
+
+// The identity of the calling thread's device, or -1.
+int double_current_device();

@@ -1,0 +1,154 @@
+//! `ec/cuda` and its kernels.
+
+use fastrand::Rng;
+use strum::VariantArray;
+use tutti_component::MemoryType::{Cuda, Host};
+use tutti_component::{Allocation, Devices, HostBuffer, ReduceOp, Reduction, Scalar, Span, Store, Ticket};
+
+use crate::memory::devices;
+
+pub fn compiles(architecture: u32) {
+    let image = tutti_cuda::compile(architecture).unwrap();
+    let holds = |text: &str| image.windows(text.len()).any(|window| window == text.as_bytes());
+    assert!(image.starts_with(b"\x7fELF") || architecture == 990 && holds(".target sm_75"));
+    assert!(holds("move_bytes") && holds("reduce_bfloat16") && holds("reduce_float64_complex"));
+}
+
+pub struct Bench(pub Devices);
+
+impl Bench {
+    pub fn allocate(&self, len: usize) -> Allocation {
+        Allocation::new(self.0.memory(Cuda).unwrap(), len, Cuda).unwrap()
+    }
+
+    fn write(&self, span: Span, bytes: &[u8]) {
+        let host = HostBuffer::new(bytes.len()).unwrap();
+        host.span().write(bytes);
+        self.0.memory(Cuda).unwrap().copy(span, host.span()).unwrap();
+    }
+
+    fn read(&self, span: Span) -> Vec<u8> {
+        let (host, mut bytes) = (HostBuffer::new(span.len()).unwrap(), vec![0; span.len()]);
+        self.0.memory(Cuda).unwrap().copy(host.span(), span).unwrap();
+        host.span().read(&mut bytes);
+        bytes
+    }
+
+    pub fn wait(&self, ticket: Ticket) {
+        while !self.0.executor(Cuda).unwrap().is_done(ticket).unwrap() {}
+    }
+}
+
+/// Random bits, in which zeros of both signs, infinities and NaNs are common.
+fn awkward(len: usize, width: usize, rng: &mut Rng) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    for element in bytes.chunks_mut(width) {
+        let top = element.len() - 1;
+        match rng.u8(..8) {
+            0 => {}
+            1 => element[top] = 0x80,
+            2 => element.fill(0xff),
+            3 => {
+                (element[top.saturating_sub(1)], element[top]) =
+                    rng.choice([(0, 0x7c), (0x80, 0x7f), (0xf0, 0xff)]).unwrap()
+            }
+            4 => rng.fill(element),
+            _ => element.fill_with(|| rng.u8(0x3e..0x42)),
+        }
+    }
+    bytes
+}
+
+pub fn every_reduction_has_the_bits_of_ec_cpu() {
+    const ROOM: usize = 80 << 10;
+    let (bench, rng) = (Bench(devices()), &mut Rng::with_seed(1));
+    let (device, host) = (bench.allocate(10 * ROOM), HostBuffer::new(10 * ROOM).unwrap());
+    for &scalar in Scalar::VARIANTS {
+        for &op in ReduceOp::VARIANTS.iter().filter(|&&op| scalar.supports(op)) {
+            for (sources, count, step) in [(2, 1, 1), (3, 67, 1), (4, 131, 2), (5, 64, 4), (9, 2003, 16)] {
+                let (len, divisor) = (count * scalar.size(), sources as u32);
+                let room = (len + 64).next_multiple_of(64);
+                let mut offsets =
+                    Vec::from_iter((0..=sources).map(|index| index * room + step * rng.usize(..16 / step)));
+                let mut image = vec![0xe7; (sources + 1) * room];
+                let width =
+                    if scalar as u8 > Scalar::Float128 as u8 { scalar.size() / 2 } else { scalar.size() };
+                offsets.iter().for_each(|&at| image[at..at + len].copy_from_slice(&awkward(len, width, rng)));
+                if rng.bool() {
+                    offsets[0] = offsets[rng.usize(1..=sources)];
+                }
+                let outcomes = [(Cuda, device.span()), (Host, host.span())].map(|(memory, all)| {
+                    let all = all.slice(0, image.len());
+                    bench.write(all, &image);
+                    let spans: Vec<_> = offsets.iter().map(|&at| all.slice(at, len)).collect();
+                    let (dst, sources, datatype) = (spans[0], &spans[1..], &scalar.into());
+                    let reduction = Reduction { dst, sources, datatype, op, divisor, store: Store::Cached };
+                    let ticket = bench.0.executor(memory).unwrap().reduce(&reduction).unwrap();
+                    let has_kernel =
+                        memory == Cuda && !matches!(scalar, Scalar::Float128 | Scalar::Float128Complex);
+                    assert_eq!(ticket != Ticket::DONE, has_kernel, "{scalar} ran on the wrong side");
+                    bench.wait(ticket);
+                    bench.read(all)
+                });
+                let first_difference =
+                    outcomes[0].iter().zip(&outcomes[1]).position(|(ours, theirs)| ours != theirs);
+                assert_eq!(first_difference, None, "{op} of {count} {scalar} at {offsets:?}");
+            }
+        }
+    }
+}
+
+/// Short copies share kernels, which must not reorder those that touch the same bytes.
+pub fn copies_keep_their_order() {
+    const LEN: usize = 1 << 20;
+    let (bench, rng) = (Bench(devices()), &mut Rng::with_seed(2));
+    let memory = bench.0.memory(Cuda).unwrap();
+    let (first, pinned, pageable) =
+        (bench.allocate(LEN), Allocation::new(memory, LEN, Host).unwrap(), HostBuffer::new(LEN).unwrap());
+    memory.use_device(memory.device_count() - 1).unwrap();
+    let last = bench.allocate(LEN);
+    let places = [first.span(), pinned.span(), last.span(), pageable.span()];
+    let mut model = places.map(|place| {
+        let bytes = awkward(LEN, 64, rng);
+        bench.write(place, &bytes);
+        bytes
+    });
+    for kinds in [2, 2, 3, 4] {
+        let mut ticket = Ticket::DONE;
+        for _ in 0..400 {
+            let len = rng.choice([1, 15, 16, 100, 4099, 4099, 70_000]).unwrap()
+                * if rng.u8(..60) == 0 { 5 } else { 1 };
+            let [(to, at), (from, start)] = [(); 2]
+                .map(|()| (rng.usize(..kinds), rng.usize(..LEN - len) & !rng.choice([0, 15]).unwrap()));
+            let (dst, src) = (places[to].slice(at, len), places[from].slice(start, len));
+            if !dst.overlaps(src) {
+                ticket = bench.0.executor(Cuda).unwrap().copy(dst, src, Store::Cached).unwrap();
+                let bytes = model[from][start..start + len].to_vec();
+                model[to][at..at + len].copy_from_slice(&bytes);
+            }
+        }
+        bench.wait(ticket);
+        assert!(
+            places.iter().zip(&model).all(|(&place, bytes)| bench.read(place) == *bytes),
+            "among {kinds} kinds"
+        );
+    }
+}
+
+pub fn counts_above_4_gib() {
+    const LEN: usize = (1 << 32) + 1003;
+    let bench = Bench(devices());
+    let buffers = [bench.allocate(LEN), bench.allocate(LEN)];
+    let (sources, samples) =
+        (buffers.each_ref().map(Allocation::span), [0, (1 << 31) - 4, (1 << 32) - 4, LEN - 8]);
+    for (number, at) in (1..).zip(samples) {
+        sources.iter().for_each(|source| bench.write(source.slice(at, 8), &[number; 8]));
+    }
+    let (datatype, op) = (&Scalar::Uint8.into(), ReduceOp::Sum);
+    let reduction =
+        Reduction { dst: sources[0], sources: &sources, datatype, op, divisor: 1, store: Store::Cached };
+    bench.wait(bench.0.executor(Cuda).unwrap().reduce(&reduction).unwrap());
+    for (number, at) in (1..).zip(samples) {
+        assert_eq!(bench.read(sources[0].slice(at, 8)), [2 * number; 8], "at {at}");
+    }
+}

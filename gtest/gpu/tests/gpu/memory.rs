@@ -1,0 +1,48 @@
+//! `mc/cuda`.
+
+use tutti::raw::{Library, Threading};
+use tutti::settings::Config;
+use tutti_component::MemoryType::{Cuda, CudaManaged, Host};
+use tutti_component::{Allocation, Devices, Status};
+
+pub fn devices() -> Devices {
+    Library::new(Config::read(None), Threading::MULTIPLE).unwrap().devices().clone()
+}
+
+pub fn pointers_are_identified() {
+    let devices = devices();
+    for memory in [Cuda, CudaManaged, Host] {
+        let allocation = Allocation::new(devices.memory(Cuda).unwrap(), 1000, memory).unwrap();
+        let start = allocation.span().address();
+        assert_eq!([devices.identify(start), devices.identify(start + 999)], [memory; 2]);
+        assert_eq!(start % 64, 0);
+    }
+    assert_eq!([devices.identify(0), devices.identify(vec![0u8; 9].as_ptr().addr())], [Host; 2]);
+}
+
+pub fn freed_memory_is_reused() {
+    let memory = devices().memory(Cuda).unwrap().clone();
+    let id_of = |len| match tutti_cuda::Location::of_span(Allocation::new(&memory, len, Cuda).unwrap().span())
+    {
+        tutti_cuda::Location::Device(region) => (region.id, region.device),
+        other => panic!("{other:?}"),
+    };
+    let first = id_of(100_000);
+    assert_eq!(id_of(99_000), first, "a similar request gets the same block");
+    assert_ne!(id_of(300 << 20), id_of(300 << 20), "a block larger than the pool goes back to the driver");
+    assert_eq!(id_of(100_000), first, "and leaves the pool as it was");
+    if memory.device_count() > 1 {
+        memory.use_device(1).unwrap();
+        assert_eq!(id_of(100_000).1, 1);
+    }
+}
+
+pub fn impossible_requests_name_their_cause() {
+    let memory = devices().memory(Cuda).unwrap().clone();
+    let error = memory.allocate(1 << 50, Cuda).unwrap_err();
+    assert!(
+        error.status() == Status::NoMemory && error.message().contains("1125899906842624 bytes"),
+        "{error}"
+    );
+    assert!(memory.use_device(999).unwrap_err().message().contains("no GPU 999"));
+}

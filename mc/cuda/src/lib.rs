@@ -1,0 +1,138 @@
+//! `mc/cuda`: device, managed and pinned memory, each kept for reuse when it is freed.
+
+#![forbid(unsafe_code)]
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tutti_component::{
+    Manifest, Memory, MemoryComponent, MemoryType, MemoryTypes, Result, Setting, SettingType, Settings, Span,
+    register,
+};
+use tutti_cuda::{Block, Gpu, Location, Queue};
+
+const POOL_SIZE: Setting = Setting::new(
+    "POOL_SIZE",
+    SettingType::Bytes { min: 0, max: u64::MAX },
+    "268435456",
+    "The most freed memory that is kept for reuse. Giving memory back to the driver waits for the GPU.",
+);
+
+struct Cuda;
+
+register!(Mc, Cuda);
+
+impl MemoryComponent for Cuda {
+    fn manifest(&self) -> Manifest {
+        Manifest {
+            settings: vec![POOL_SIZE],
+            ..Manifest::new("cuda", "Allocates and copies CUDA memory", 10)
+        }
+    }
+
+    fn open(&self, settings: &Settings) -> Result<Arc<dyn Memory>> {
+        let devices = tutti_cuda::device_count()?;
+        let most_idle = settings.number(&POOL_SIZE).map_or(256 << 20, |bytes| bytes as usize);
+        Ok(Arc::new(Pool { devices, most_idle, blocks: Mutex::default(), queues: Mutex::default() }))
+    }
+}
+
+struct Pool {
+    devices: u32,
+    most_idle: usize,
+    blocks: Mutex<Blocks>,
+    /// Idle streams for copies. The default stream would wait for the client's, even a held one.
+    queues: Mutex<Vec<Queue>>,
+}
+
+#[derive(Default)]
+struct Blocks {
+    /// By address.
+    lent: HashMap<usize, Block>,
+    /// Oldest first.
+    idle: Vec<Block>,
+    idle_bytes: usize,
+}
+
+impl Blocks {
+    fn take_oldest(&mut self, down_to: usize) -> Vec<Block> {
+        let is_surplus = |block: &mut Block| {
+            let is_surplus = self.idle_bytes > down_to;
+            self.idle_bytes -= if is_surplus { block.span().len() } else { 0 };
+            is_surplus
+        };
+        self.idle.extract_if(.., is_surplus).collect()
+    }
+}
+
+/// One of eight sizes between each two powers of two, so that a freed block suits similar requests.
+fn size_class(len: usize) -> usize {
+    len.max(1).checked_next_multiple_of((1 << len.max(4096).ilog2()) / 8).unwrap_or(len)
+}
+
+impl Memory for Pool {
+    fn memory_types(&self) -> MemoryTypes {
+        [MemoryType::Cuda, MemoryType::CudaManaged].into_iter().collect()
+    }
+
+    fn identify(&self, address: usize) -> Option<MemoryType> {
+        match Location::of(address, 0) {
+            Location::Device(_) => Some(MemoryType::Cuda),
+            Location::Managed(_) => Some(MemoryType::CudaManaged),
+            Location::Pageable | Location::Pinned => None,
+        }
+    }
+
+    fn allocate(&self, len: usize, memory: MemoryType) -> Result<Span> {
+        let gpu = Gpu::in_use()?;
+        let size = if len > self.most_idle { len } else { size_class(len) };
+        let mut blocks = self.blocks.lock();
+        let found =
+            blocks.idle.iter().rposition(|block| block.span().len() == size && block.suits(gpu, memory));
+        let reused = found.map(|index| blocks.idle.remove(index)).inspect(|_| blocks.idle_bytes -= size);
+        drop(blocks);
+        let block = reused.map_or_else(|| Block::new(gpu, size, memory), Ok).or_else(|_| {
+            let idle = self.blocks.lock().take_oldest(0);
+            drop(idle);
+            Block::new(gpu, size, memory)
+        })?;
+        let span = block.span().slice(0, len);
+        self.blocks.lock().lent.insert(span.address(), block);
+        Ok(span)
+    }
+
+    fn free(&self, span: Span, _: MemoryType) {
+        let mut blocks = self.blocks.lock();
+        let Some(block) = blocks.lent.remove(&span.address()) else { return };
+        blocks.idle_bytes += block.span().len();
+        // One that is too large to keep goes first, and so alone.
+        let age = if block.span().len() > self.most_idle { 0 } else { blocks.idle.len() };
+        blocks.idle.insert(age, block);
+        let surplus = blocks.take_oldest(self.most_idle);
+        drop(blocks);
+        drop(surplus);
+    }
+
+    fn copy(&self, dst: Span, src: Span) -> Result<()> {
+        let device = [dst, src].into_iter().find_map(|span| Location::of_span(span).device());
+        let Some(device) = device.filter(|_| !dst.is_empty()) else {
+            dst.copy_from(src);
+            return Ok(());
+        };
+        let idle = self.queues.lock().extract_if(.., |queue| queue.gpu().ordinal == device).next();
+        let queue = idle.map_or_else(|| Queue::new(Gpu::get(device)?), Ok)?;
+        queue.copy(dst, src)?;
+        queue.finish()?;
+        self.queues.lock().push(queue);
+        Ok(())
+    }
+
+    fn device_count(&self) -> u32 {
+        self.devices
+    }
+
+    fn use_device(&self, index: u32) -> Result<()> {
+        Gpu::get(index)?.make_current()
+    }
+}

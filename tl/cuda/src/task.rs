@@ -1,0 +1,226 @@
+//! One run of one collective, from its greeting to the moment when no kernel can touch its buffers.
+
+use std::mem::offset_of;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use tutti_component::{CollType, Error, Extent, MemoryType, Rank, Result, Side, Span, Status, bail, error};
+use tutti_cuda::{Event, Gpu, Import, Job, Queue, Rendezvous};
+
+use crate::Scheme;
+use crate::imports::this_process;
+use crate::ledger::{ENTRIES, Entry, Ledger, Seat, State};
+use crate::moves::{self, Buffers};
+use crate::note::Page;
+
+/// About a millisecond. A kernel that has waited so long makes room for others, and is launched again.
+const PATIENCE: u64 = 2_000_000;
+/// What one block of a kernel gets, until there are as many blocks as may be.
+const BYTES_PER_BLOCK: u64 = 16 << 10;
+
+/// What a context keeps for each GPU that it uses.
+pub struct Station {
+    pub queue: Queue,
+    /// The context's ledger, as this GPU sees it.
+    pub ledger: Span,
+}
+
+pub struct Call {
+    pub kind: CollType,
+    pub scheme: Scheme,
+    pub root: Rank,
+    pub rank: Rank,
+    /// Each rank's.
+    pub ledgers: Arc<[Arc<Ledger>]>,
+    pub in_place: bool,
+    /// The input and the output.
+    pub sides: [(Span, Vec<Extent>); 2],
+    /// A job of its type and operation, with no moves.
+    pub empty: Job,
+}
+
+pub struct Run {
+    pub seat: Seat,
+    /// Each rank's seat, once they have met.
+    pub seats: Vec<Seat>,
+    /// A digest of the call's name.
+    name: u64,
+    station: Arc<Station>,
+    /// Empty on a rank that launches nothing.
+    jobs: Vec<Job>,
+    held: Vec<Arc<Import>>,
+    in_flight: Option<Event>,
+    /// Why it is ending, once its entry is closed.
+    ending: Option<Error>,
+}
+
+impl Call {
+    fn entry(&self, rank: Rank, seat: Seat) -> &Entry {
+        &self.ledgers[rank as usize].entries()[seat.index]
+    }
+}
+
+impl Run {
+    pub fn open(call: &Call, seat: Seat, name: u64, station: Arc<Station>) -> Self {
+        call.entry(call.rank, seat).open(seat.epoch, name);
+        Self {
+            seat,
+            seats: Vec::new(),
+            name,
+            station,
+            jobs: Vec::new(),
+            held: Vec::new(),
+            in_flight: None,
+            ending: None,
+        }
+    }
+
+    /// Takes back the leave to touch this rank's buffers. `NotSupported` says that none was written.
+    pub fn close(&mut self, call: &Call, reason: Error) {
+        let state = if reason.status() == Status::NotSupported { State::Declined } else { State::Failed };
+        if self.ending.as_ref().is_none_or(|earlier| earlier.status() == Status::NotSupported) {
+            call.entry(call.rank, self.seat).set(self.seat.epoch, state);
+            self.ending = Some(reason);
+        }
+    }
+
+    pub fn meet(&mut self, call: &Call, pages: &[Page]) -> Result<()> {
+        let seat = |page: &Page| Seat { index: page.note.index as usize % ENTRIES, epoch: page.note.epoch };
+        self.seats = pages.iter().map(seat).collect();
+        let notes = || pages.iter().map(|page| &page.note);
+        let first = &pages[0].note;
+        if notes().any(|note| (note.process, note.gpu) != (first.process, first.gpu))
+            && let Some(rank) = notes().position(|note| !note.sides.iter().all(|side| side.is_portable()))
+        {
+            bail!(NotSupported, "rank {rank} has memory that CUDA IPC cannot export");
+        }
+        // The kernels of processes that share a GPU take turns, so none may wait for another.
+        let take_turns = notes().any(|a| notes().any(|b| a.gpu == b.gpu && a.process != b.process));
+        let scheme = if take_turns { Scheme::SingleKernel } else { call.scheme };
+        if scheme == Scheme::SingleKernel && call.rank != 0 {
+            return Ok(());
+        }
+        let cannot_reach =
+            |error| error!(NotSupported, "rank {} cannot reach a peer's memory: {error}", call.rank);
+        let mut buffers = Vec::new();
+        for page in pages {
+            buffers.push(self.borrow(page).map_err(cannot_reach)?);
+        }
+        self.jobs = moves::jobs(call.kind, scheme, call.root, call.rank, &buffers, &call.empty)?;
+        if scheme != Scheme::SingleKernel {
+            self.synchronise(call, pages).map_err(cannot_reach)?;
+        }
+        self.launch(call)
+    }
+
+    fn borrow<'a>(&mut self, Page { note, extents }: &'a Page) -> Result<Buffers<'a>> {
+        let gpu = self.station.queue.gpu();
+        if note.process == this_process() && note.ordinal != gpu.ordinal {
+            gpu.reach(Gpu::get(note.ordinal)?)?;
+        }
+        let mut side = |which: usize| {
+            let (span, extents) =
+                (note.sides[which].borrow(note.process, gpu, &mut self.held)?, &extents[which]);
+            if extents.iter().any(|extent| extent.offset.saturating_add(extent.len) > span.len()) {
+                bail!(Failed, "a block lies outside its buffer");
+            }
+            Ok(Side { span, memory: MemoryType::Cuda, extents })
+        };
+        Ok(Buffers { input: side(0)?, output: side(1)?, in_place: note.in_place != 0 })
+    }
+
+    fn synchronise(&mut self, call: &Call, pages: &[Page]) -> Result<()> {
+        let (mut flags, mut blocks, mut bytes) = (Vec::new(), Rendezvous::MAX_BLOCKS, 0);
+        for Page { note, .. } in pages {
+            let span = note.flags.borrow(note.process, self.station.queue.gpu(), &mut self.held)?;
+            flags.push((span, note.epoch));
+            // Blocks that wait for each other should all fit on their GPUs at once.
+            let sharers = pages.iter().filter(|other| other.note.gpu == note.gpu).count() as u32;
+            blocks = blocks.min(2 * note.processors / sharers);
+            bytes = bytes.max(note.sides[0].len);
+        }
+        let blocks = bytes.div_ceil(BYTES_PER_BLOCK).min(blocks.into()).max(1) as u32;
+        let paused = self.word(offset_of!(Entry, paused));
+        let [job] = &mut self.jobs[..] else {
+            unreachable!("a rank's share has at most one move for each rank")
+        };
+        job.synchronise(&Rendezvous { rank: call.rank, blocks, flags: &flags, paused, patience: PATIENCE });
+        Ok(())
+    }
+
+    /// A field of this run's entry, as the GPU sees it.
+    fn word(&self, offset: usize) -> Span {
+        self.station.ledger.slice(self.seat.index * size_of::<Entry>() + offset, 4)
+    }
+
+    /// Fails if a peer has taken its buffers back. A peer that is done needs nothing more written.
+    fn check_peers(&self, call: &Call) -> Result<()> {
+        let states =
+            (0..).zip(&self.seats).map(|(rank, &seat)| (rank, call.entry(rank, seat).state(seat.epoch)));
+        match states.max_by_key(|&(_, state)| state as u8) {
+            Some((rank, State::Failed)) => bail!(Failed, "rank {rank} gave up the call"),
+            Some((rank, State::Declined)) => bail!(NotSupported, "rank {rank} declined it"),
+            _ => Ok(()),
+        }
+    }
+
+    fn launch(&mut self, call: &Call) -> Result<()> {
+        let (entry, queue) = (call.entry(call.rank, self.seat), &self.station.queue);
+        queue.gpu().load_kernels()?;
+        entry.paused.store(0, SeqCst);
+        let count = entry.launched.fetch_add(1, SeqCst).wrapping_add(1);
+        let withdraw = || entry.launched.store(entry.finished.load(SeqCst), SeqCst);
+        self.check_peers(call).inspect_err(|_| withdraw())?;
+        let launched = (self.jobs.iter().try_for_each(|job| queue.launch(job)))
+            .and_then(|()| queue.announce(self.word(offset_of!(Entry, finished)), count))
+            .and_then(|()| queue.mark());
+        self.in_flight = Some(launched.inspect_err(|_| {
+            _ = queue.finish();
+            withdraw();
+        })?);
+        Ok(())
+    }
+
+    /// Moves on, and gives the outcome once nothing can touch this rank's buffers.
+    pub fn advance(&mut self, call: &Call) -> Option<Result<()>> {
+        let entry = call.entry(call.rank, self.seat);
+        let kernel = self.in_flight.as_ref().map_or(Ok(true), Event::is_done);
+        if kernel == Ok(false) {
+            return None;
+        }
+        self.in_flight = None;
+        let is_complete = match kernel {
+            Err(error) => {
+                entry.launched.store(entry.finished.load(SeqCst), SeqCst);
+                Err(error)
+            }
+            Ok(_) if self.ending.is_some() || self.seats.is_empty() => Ok(false),
+            Ok(_) if self.jobs.is_empty() => self.follow(call),
+            Ok(_) if entry.paused.load(SeqCst) == 0 => Ok(true),
+            Ok(_) => self.launch(call).map(|()| false),
+        };
+        match is_complete {
+            Ok(true) => {
+                entry.set(self.seat.epoch, State::Done);
+                return Some(Ok(()));
+            }
+            Ok(false) => {}
+            Err(error) => self.close(call, error),
+        }
+        let mut peers = (0..).zip(&*call.ledgers).filter(|(rank, _)| *rank != call.rank);
+        self.ending.take_if(|_| !peers.any(|(_, ledger)| ledger.is_working_on(self.name))).map(Err)
+    }
+
+    /// Whether the kernel that rank 0 launches for all has finished.
+    fn follow(&self, call: &Call) -> Result<bool> {
+        let (seat, entry) = (self.seats[0], call.entry(0, self.seats[0]));
+        // In this order, a count from a later use of the entry is not taken for this one's.
+        let (has_finished, state) = (entry.finished.load(SeqCst) > 0, entry.state(seat.epoch));
+        match state {
+            State::Open => Ok(has_finished),
+            State::Done => Ok(true),
+            State::Declined => bail!(NotSupported, "rank 0 declined it"),
+            State::Failed => bail!(Failed, "rank 0 gave up the call"),
+        }
+    }
+}

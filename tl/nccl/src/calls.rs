@@ -1,0 +1,76 @@
+//! A collective as calls of NCCL.
+
+use tutti_component::CollType::*;
+use tutti_component::{Collective, Rank, ReduceOp, Result, Scalar, Span, bail};
+
+use crate::nccl::{Arithmetic, Operation};
+
+fn arithmetic(call: &Collective<'_>) -> Option<Arithmetic> {
+    let op = [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Max, ReduceOp::Min, ReduceOp::Avg]
+        .iter()
+        .position(|&op| op == call.op)?;
+    let is_sum = matches!(call.op, ReduceOp::Sum | ReduceOp::Avg);
+    let scalar = match call.datatype.scalar()? {
+        Scalar::Float32Complex if is_sum => Scalar::Float32,
+        Scalar::Float64Complex if is_sum => Scalar::Float64,
+        scalar => scalar,
+    };
+    let in_nccls_order = {
+        use Scalar::*;
+        [Int8, Uint8, Int32, Uint32, Int64, Uint64, Float16, Float32, Float64, Bfloat16]
+    };
+    let datatype = in_nccls_order.iter().position(|&known| known == scalar)?;
+    Some(Arithmetic { datatype: datatype as i32, op: op as i32, size: scalar.size() })
+}
+
+pub fn operations(call: &Collective<'_>, rank: Rank, size: Rank) -> Result<Vec<Operation>> {
+    let (input, output, root) = (call.input.span, call.output.span, call.root);
+    if call.kind.reduces() {
+        let Some(how) = arithmetic(call) else {
+            bail!(NotSupported, "NCCL has no {} of {}", call.op, call.datatype)
+        };
+        if [input, output].iter().any(|span| !span.is_empty() && !span.address().is_multiple_of(how.size)) {
+            bail!(NotSupported, "NCCL needs elements to be aligned");
+        }
+        return Ok(match call.kind {
+            Allreduce => vec![Operation::AllReduce { input, output, how }],
+            Reduce => vec![Operation::Reduce { input, output, how, root }],
+            ReduceScatter => vec![Operation::ReduceScatter { input, output, how }],
+            _ => (0..size)
+                .map(|root| {
+                    (root, call.input.block(root, size), if root == rank { output } else { Span::EMPTY })
+                })
+                .filter(|(_, input, _)| !input.is_empty())
+                .map(|(root, input, output)| Operation::Reduce { input, output, how, root })
+                .collect(),
+        });
+    }
+    // What this rank sends to a peer, and what it receives from it.
+    let exchange = |peer: Rank| match call.kind {
+        Allgatherv => (input, call.output.block(peer, size)),
+        Gather | Gatherv if rank == root => {
+            (if peer == root { input } else { Span::EMPTY }, call.output.block(peer, size))
+        }
+        Scatter | Scatterv if rank == root => {
+            (call.input.block(peer, size), if peer == root { output } else { Span::EMPTY })
+        }
+        Gather | Gatherv | Scatter | Scatterv if peer != root => (Span::EMPTY, Span::EMPTY),
+        Gather | Gatherv | Scatter | Scatterv => (input, output),
+        _ => (call.input.block(peer, size), call.output.block(peer, size)),
+    };
+    match call.kind {
+        Bcast => return Ok(vec![Operation::Broadcast { buffer: output, root }]),
+        Allgather => return Ok(vec![Operation::AllGather { input, output }]),
+        Alltoall | Alltoallv if call.in_place => bail!(NotSupported, "NCCL has no {} in place", call.kind),
+        _ => {}
+    }
+    let mut operations = Vec::new();
+    for (peer, (sent, wanted)) in (0..size).map(|peer| (peer, exchange(peer))) {
+        if peer != rank || sent != wanted {
+            operations.extend((!sent.is_empty()).then_some(Operation::Send { block: sent, to: peer }));
+            operations
+                .extend((!wanted.is_empty()).then_some(Operation::Receive { block: wanted, from: peer }));
+        }
+    }
+    Ok(operations)
+}
