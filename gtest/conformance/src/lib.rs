@@ -35,6 +35,7 @@ use tutti::settings::Config;
 
 pub use gpu::use_gpu;
 pub use subject::Subject;
+pub use trace::traced;
 
 /// Runs the tests of these subjects that the command line selects, as `cargo test` would.
 pub fn run(subjects: impl IntoIterator<Item = Subject>) -> ExitCode {

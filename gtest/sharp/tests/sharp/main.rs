@@ -2,6 +2,7 @@
 
 mod admission;
 mod failures;
+mod levels;
 mod streaming;
 mod trees;
 
@@ -27,6 +28,10 @@ impl Job {
     }
 
     fn with_key(aggregators: impl ToString, key: &str) -> Self {
+        Self::untuned(aggregators, key).set("UCC_TL_SHARP_TUNE", "inf")
+    }
+
+    fn untuned(aggregators: impl ToString, key: &str) -> Self {
         let key = key_file(key);
         let path = key.path().to_str().unwrap().to_owned();
         Self { builder: Builder::new(), _key: key }
@@ -35,7 +40,6 @@ impl Job {
             .set("UCC_TL_SHARP_AGGREGATORS", &aggregators.to_string())
             .set("UCC_TL_SHARP_KEY_FILE", &path)
             .set("UCC_TL_SHARP_TIMEOUT", "100")
-            .set("UCC_TL_SHARP_TUNE", "inf")
     }
 
     fn set(self, name: &str, value: &str) -> Self {

@@ -1,7 +1,7 @@
 //! Where the data goes, and in which order it is combined.
 
 use tutti::{InPlace, ReduceOp};
-use tutti_gtest_sharp::{Aggregator, ROOMY};
+use tutti_gtest_sharp::{Aggregator, KEY, ROOMY};
 
 use crate::{Job, LONG, sum};
 
@@ -76,6 +76,6 @@ fn a_reproducible_job_uses_one_level_and_passes_over_two() {
 #[test]
 fn ranks_on_one_node_use_it_only_when_told_to() {
     let [aggregator] = &Aggregator::several(ROOMY);
-    Job::on(aggregator).set("UCC_TL_SHARP_TUNE", "bcast:inf").run(3, |team| sum(team, 1));
+    Job::untuned(aggregator, KEY).run(3, |team| sum(team, 1));
     assert_eq!(aggregator.stop().completed, 0);
 }
