@@ -81,13 +81,17 @@ fn digest(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
 }
 
-/// Like [`compile`], but from the user's cache if an earlier run has left it there.
-pub(crate) fn compile_once(architecture: u32, driver_version: i32) -> Result<Vec<u8>> {
+/// Gives `load` the image, from the user's cache if an earlier run has loaded it too.
+pub(crate) fn compile_once(
+    architecture: u32,
+    driver_version: i32,
+    mut load: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
     let home = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
     let Some(directory) =
         home.or_else(|| Some(env::home_dir()?.join(".cache"))).map(|cache| cache.join("tutti"))
     else {
-        return compile(architecture);
+        return load(&compile(architecture)?);
     };
     let path = directory
         .join(format!("sm_{architecture}-{:016x}.kernels", digest((SOURCE, OPTIONS, driver_version))));
@@ -96,9 +100,10 @@ pub(crate) fn compile_once(architecture: u32, driver_version: i32) -> Result<Vec
     if let Some((image, _)) =
         stored.split_last_chunk().filter(|(image, sum)| digest(image).to_le_bytes() == **sum)
     {
-        return Ok(image.to_vec());
+        return load(image);
     }
     let image = compile(architecture)?;
+    load(&image)?;
     let store = || -> io::Result<()> {
         let draft = path.with_extension(format!("{}.{:?}", process::id(), std::thread::current().id()));
         fs::create_dir_all(&directory)?;
@@ -106,5 +111,5 @@ pub(crate) fn compile_once(architecture: u32, driver_version: i32) -> Result<Vec
         fs::rename(draft, &path)
     };
     store().unwrap_or_else(|error| tracing::info!("cannot keep the kernels in {}: {error}", path.display()));
-    Ok(image)
+    Ok(())
 }

@@ -200,15 +200,20 @@ impl Gpu {
 }
 
 fn within<T>(context: sys::CUcontext, action: impl FnOnce() -> Result<T>) -> Result<T> {
-    let mut current = ptr::null_mut();
-    // SAFETY: the context is live, and the pointer is to a local.
+    use sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as RELAXED;
+    let (mut current, mut mode) = (ptr::null_mut(), RELAXED);
+    // SAFETY: the context is live, and the pointers are to locals.
     unsafe {
         cu!(cuCtxGetCurrent(&mut current))?;
-        if current == context {
-            return action();
+        let is_other = current != context;
+        if is_other {
+            cu!(cuCtxPushCurrent_v2(context))?;
         }
-        cu!(cuCtxPushCurrent_v2(context))?;
-        let outcome = action();
-        cu!(cuCtxPopCurrent_v2(&mut current)).and(outcome)
+        // Otherwise a query or an allocation here would spoil a graph that any thread is capturing.
+        let outcome = cu!(cuThreadExchangeStreamCaptureMode(&mut mode)).and_then(|()| {
+            let outcome = action();
+            cu!(cuThreadExchangeStreamCaptureMode(&mut mode)).and(outcome)
+        });
+        if is_other { cu!(cuCtxPopCurrent_v2(&mut current)).and(outcome) } else { outcome }
     }
 }

@@ -32,9 +32,13 @@ impl Gpu {
 }
 
 fn load(gpu: &Gpu) -> Result<Kernels> {
-    let (image, mut module) = (compile_once(gpu.architecture, driver()?.version)?, ptr::null_mut());
-    // SAFETY: the image is whole, and the pointer is to a local.
-    unsafe { cu!(cuModuleLoadData(&mut module, image.as_ptr().cast())) }?;
+    let mut module = ptr::null_mut();
+    compile_once(gpu.architecture, driver()?.version, |image| {
+        // SAFETY: the image is whole, and the pointer is to a local.
+        unsafe { cu!(cuModuleLoadData(&mut module, image.as_ptr().cast())) }.map_err(|error| {
+            error.during("loading kernels, for which NVRTC must be no newer than the driver")
+        })
+    })?;
     let scalars = (0..).map_while(Scalar::from_repr).filter(|&scalar| has_kernel(scalar));
     let find = |scalar: Option<Scalar>| {
         let name = scalar.map_or("move_bytes".into(), |scalar| format!("reduce_{scalar}"));

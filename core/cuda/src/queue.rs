@@ -137,11 +137,13 @@ impl Event {
 
     /// Whether the stream has come to it. An error may be that of any earlier work.
     pub fn is_done(&self) -> Result<bool> {
-        // SAFETY: events are never destroyed.
-        match unsafe { sys::cuEventQuery(self.handle()) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            result => check("work on the GPU", result).map(|()| true),
-        }
+        self.gpu.enter(|| {
+            // SAFETY: events are never destroyed.
+            match unsafe { sys::cuEventQuery(self.handle()) } {
+                CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+                result => check("work on the GPU", result).map(|()| true),
+            }
+        })
     }
 
     fn handle(&self) -> sys::CUevent {

@@ -92,7 +92,8 @@ fn meets(setup: &Setup) -> bool {
 }
 
 /// Checks that a TL that meets has run every call so far that it has no excuse to pass on.
-pub fn note_run(setup: &Setup, case: &Case) {
+/// `runs_before` is the count at its post, if it ran alone.
+pub fn note_run(setup: &Setup, case: &Case, runs_before: Option<usize>) {
     thread_local!(static DUE: Cell<usize> = const { Cell::new(0) });
     // The other tests cross their calls, fail them or share a context.
     let is_orderly =
@@ -106,6 +107,8 @@ pub fn note_run(setup: &Setup, case: &Case) {
     let scalar = case.element.datatype().scalar();
     let has_excuse = match setup.manifest.name {
         _ if setup.manifest.algorithms.iter().all(|info| info.collective != case.kind) => true,
+        // A call that only some ranks decline may take those beside it off NCCL too.
+        "nccl" if runs_before.is_none() => true,
         "nccl" if case.kind.reduces() => {
             case.is_unaligned
                 || scalar.is_none_or(|it| it == Scalar::Int16)
@@ -114,6 +117,6 @@ pub fn note_run(setup: &Setup, case: &Case) {
         "nccl" => matches!(case.kind, CollType::Alltoall | CollType::Alltoallv) && case.in_place != Who::NONE,
         _ => case.kind.reduces() && scalar.is_none(),
     };
-    DUE.set(DUE.get() + usize::from(!has_excuse));
+    DUE.set(runs_before.unwrap_or(DUE.get()) + usize::from(!has_excuse));
     assert!(trace::runs_at_meetings() >= DUE.get(), "tl/{} passed on {case:?}", setup.manifest.name);
 }

@@ -14,7 +14,7 @@ use crate::device;
 use crate::exercise::Exercise;
 use crate::gpu::{self, Mirror};
 use crate::rank::Rank;
-use crate::trace::traced;
+use crate::trace::{runs_at_meetings, traced};
 
 const GUARD: u8 = 0xe7;
 const MARGIN: usize = 128;
@@ -174,6 +174,8 @@ pub struct Live<'a> {
     buffers: Buffers,
     /// The rounds that have been checked.
     round: usize,
+    /// If nothing runs beside it, how many calls had run on a TL that meets when it was posted.
+    runs_before: Option<usize>,
 }
 
 impl<'a> Live<'a> {
@@ -190,7 +192,7 @@ impl<'a> Live<'a> {
         let request = rank.try_init(team, &Call { root, ..call }, &options);
         let request = request.unwrap_or_else(|error| panic!("init refused {case:?}: {error}"));
         assert_eq!(request.status(), Request::INITIALIZED);
-        Self { request, rank, exercise, seat, buffers, round: 0 }
+        Self { request, rank, exercise, seat, buffers, round: 0, runs_before: options.blocking.then_some(0) }
     }
 
     pub fn has_rounds_left(&self) -> bool {
@@ -205,6 +207,7 @@ impl<'a> Live<'a> {
             self.buffers.regions[*region].bytes[range.clone()].copy_from_slice(data);
         }
         self.buffers.synchronise(true);
+        self.runs_before = self.runs_before.map(|_| runs_at_meetings());
         self.exercise.note_post(self.seat);
         traced(|| self.request.post()).0.unwrap_or_else(|error| panic!("post refused {self}: {error}"));
         assert_ne!(self.request.status(), Request::INITIALIZED);
@@ -225,7 +228,7 @@ impl<'a> Live<'a> {
         let outcome = self.wait().map_err(|error| error.to_string()).and_then(|()| self.check_result());
         outcome.unwrap_or_else(|problem| panic!("{problem}, in {self}"));
         self.check_bounds();
-        gpu::note_run(self.rank.setup, &self.exercise.case);
+        gpu::note_run(self.rank.setup, &self.exercise.case, self.runs_before);
         self.round += 1;
     }
 

@@ -86,6 +86,18 @@ SCENARIO(mismatched_calls_show_both_sides) {
     meet();
 }
 
+SCENARIO(mismatched_roots_and_types_fail) {
+    start_on_gpu();
+    warm_up();
+    ucc_coll_args_t sum = allreduce_of(device_ints(8), device_ints(8), 8);
+    if (rank == 1) sum.src.info.datatype = sum.dst.info.datatype = UCC_DT_FLOAT32;
+    CHECK_EQ(await(post(sum, world)), UCC_ERR_INVALID_PARAM);
+    ucc_coll_args_t reduce = allreduce_of(device_ints(8), device_ints(8), 8);
+    reduce.coll_type = UCC_COLL_TYPE_REDUCE, reduce.root = rank;
+    CHECK_EQ(await(post(reduce, world)), UCC_ERR_INVALID_PARAM);
+    meet();
+}
+
 static void fail_nccl_at(const char *step) {
     if (rank == 1) setenv("NCCL_DOUBLE_FAIL", step, 1);
     start_on_gpu();

@@ -29,7 +29,7 @@ struct Memory {
     std::mutex mutex;
     std::map<CUdeviceptr, Allocation> all;
     // Offsets are never reused, so a stale mapping shows zeros and not the next allocation.
-    int file = memfd_create("cuda-double", MFD_CLOEXEC), key = pkey_alloc(0, PKEY_DISABLE_ACCESS);
+    int file = -1, key = pkey_alloc(0, PKEY_DISABLE_ACCESS);
     size_t end = 0;
     unsigned long long last_id = 0;
 
@@ -55,6 +55,8 @@ CUresult allocate(CUdeviceptr *address, size_t len, Kind kind) {
     if (len == 0) return CUDA_ERROR_INVALID_VALUE;
     if (len > CAPACITY) return CUDA_ERROR_OUT_OF_MEMORY;
     std::lock_guard lock(memory.mutex);
+    // Not before the first use, since ranks may be forked.
+    if (memory.file < 0) memory.file = memfd_create("cuda-double", MFD_CLOEXEC);
     Handle origin{getpid(), memory.file, double_current_device(), memory.end, len, 0};
     memory.end += (len + 0xffff) & ~size_t(0xffff);
     bool is_mapped = ftruncate(memory.file, memory.end) == 0 && (*address = memory.map(kind, origin, memory.file));

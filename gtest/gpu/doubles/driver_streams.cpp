@@ -162,6 +162,11 @@ CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) { return str
 CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) { return *graph = stream->capture, stream->capture = nullptr, CUDA_SUCCESS; }
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *ready, CUgraph graph, unsigned long long) { return *ready = (CUgraphExec)graph, CUDA_SUCCESS; }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    static thread_local CUstreamCaptureMode own = CU_STREAM_CAPTURE_MODE_GLOBAL;
+    return std::swap(*mode, own), CUDA_SUCCESS;
+}
+
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
     return *status = resolve(stream)->capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE, CUDA_SUCCESS;
 }

@@ -166,7 +166,6 @@ impl Run {
 
     fn launch(&mut self, call: &Call) -> Result<()> {
         let (entry, queue) = (call.entry(call.rank, self.seat), &self.station.queue);
-        queue.gpu().load_kernels()?;
         entry.paused.store(0, SeqCst);
         let count = entry.launched.fetch_add(1, SeqCst).wrapping_add(1);
         let withdraw = || entry.launched.store(entry.finished.load(SeqCst), SeqCst);

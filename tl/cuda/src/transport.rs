@@ -52,6 +52,7 @@ impl Node {
 
     fn station(&mut self, gpu: &'static Gpu) -> Result<(Arc<Station>, Span)> {
         if !self.stations.contains_key(&gpu.ordinal) {
+            gpu.load_kernels()?;
             let (own, queue) = (&self.ledgers[&0], Queue::new(gpu)?);
             let registration = self
                 .registration

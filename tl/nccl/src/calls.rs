@@ -1,5 +1,9 @@
 //! A collective as calls of NCCL.
 
+use std::hash::BuildHasher;
+use std::mem::discriminant;
+
+use rustc_hash::FxBuildHasher;
 use tutti_component::CollType::*;
 use tutti_component::{Collective, Rank, ReduceOp, Result, Scalar, Span, bail};
 
@@ -61,7 +65,9 @@ pub fn operations(call: &Collective<'_>, rank: Rank, size: Rank) -> Result<Vec<O
     match call.kind {
         Bcast => return Ok(vec![Operation::Broadcast { buffer: output, root }]),
         Allgather => return Ok(vec![Operation::AllGather { input, output }]),
-        Alltoall | Alltoallv if call.in_place => bail!(NotSupported, "NCCL has no {} in place", call.kind),
+        Alltoall | Alltoallv if call.in_place && !input.is_empty() => {
+            bail!(NotSupported, "NCCL has no {} in place", call.kind)
+        }
         _ => {}
     }
     let mut operations = Vec::new();
@@ -73,4 +79,28 @@ pub fn operations(call: &Collective<'_>, rank: Rank, size: Rank) -> Result<Vec<O
         }
     }
     Ok(operations)
+}
+
+/// What NCCL's choice of algorithm and peers goes by. A call of a new shape may have to connect first.
+pub fn shape(operations: &[Operation]) -> u64 {
+    let describe = |operation: &Operation| {
+        let (span, peer, how) = match *operation {
+            Operation::AllReduce { input, how, .. } | Operation::ReduceScatter { input, how, .. } => {
+                (input, 0, Some(how))
+            }
+            Operation::Reduce { input, how, root, .. } => (input, root, Some(how)),
+            Operation::AllGather { input, .. } => (input, 0, None),
+            Operation::Broadcast { buffer, root } => (buffer, root, None),
+            Operation::Send { block, to: peer } | Operation::Receive { block, from: peer } => {
+                (block, peer, None)
+            }
+        };
+        FxBuildHasher.hash_one((
+            discriminant(operation),
+            span.len().leading_zeros(),
+            peer,
+            how.map(|how| (how.datatype, how.op)),
+        ))
+    };
+    operations.iter().map(describe).fold(0, u64::wrapping_add)
 }

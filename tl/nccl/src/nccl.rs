@@ -1,6 +1,8 @@
 //! NCCL behind safe types. It is opened here and not by `cudarc`, which does not try `libnccl.so.2`.
 
 use std::ffi::{CStr, c_char, c_int};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use tutti_component::{Error, Rank, Result, Span, Status, Stream, bail, error};
 use tutti_cuda::Gpu;
@@ -114,11 +116,12 @@ impl Library {
     }
 }
 
-/// A communicator. Dropping it aborts whatever it has on the GPU, and may wait for that.
+/// A communicator. Dropping it aborts it.
 pub struct Communicator {
     library: &'static Library,
     gpu: &'static Gpu,
-    handle: Handle,
+    /// 0 once it has ended.
+    handle: AtomicUsize,
 }
 
 impl Communicator {
@@ -136,12 +139,16 @@ impl Communicator {
             library
                 .check(unsafe { (library.ncclCommInitRank)(&mut handle, size as c_int, id, rank as c_int) })
         })?;
-        Ok(Self { library, gpu, handle })
+        Ok(Self { library, gpu, handle: handle.into() })
     }
 
-    /// Puts the operations on a stream of its GPU, as one group.
+    /// Puts the operations on a stream of its GPU, as one group. NCCL connects to a peer when it
+    /// first needs to, and then this waits for that peer.
     pub fn launch(&self, operations: &[Operation], Stream(stream): Stream) -> Result<()> {
-        let (nccl, comm) = (self.library, self.handle);
+        let (nccl, comm) = (self.library, self.handle.load(SeqCst));
+        if comm == 0 {
+            bail!(Failed, "NCCL's communicator was aborted");
+        }
         // SAFETY: the spans are on loan, and each count covers no more than its spans.
         let call = |operation: &Operation| unsafe {
             match *operation {
@@ -208,21 +215,31 @@ impl Communicator {
     pub fn health(&self) -> Result<()> {
         let mut result = 0;
         // SAFETY: the handle is live, and the pointer is to a local.
-        self.library.check(unsafe { (self.library.ncclCommGetAsyncError)(self.handle, &mut result) })?;
+        self.library
+            .check(unsafe { (self.library.ncclCommGetAsyncError)(self.handle.load(SeqCst), &mut result) })?;
         self.library.check(if result == IN_PROGRESS { 0 } else { result })
     }
 
     /// Lets what is on its way to peers arrive. It may wait for the other ranks of its node.
-    pub fn close(self) {
-        // SAFETY: this is the last use of the handle.
-        _ = self.gpu.enter(|| self.library.check(unsafe { (self.library.ncclCommDestroy)(self.handle) }));
-        std::mem::forget(self);
+    pub fn close(&self) {
+        self.end(self.library.ncclCommDestroy);
+    }
+
+    /// Stops whatever it has on the GPU, and a launch that is waiting for a peer. It may wait for the GPU.
+    pub fn abort(&self) {
+        self.end(self.library.ncclCommAbort);
+    }
+
+    fn end(&self, call: unsafe extern "C" fn(Handle) -> c_int) {
+        if let handle @ 1.. = self.handle.swap(0, SeqCst) {
+            // SAFETY: no call with this handle starts after this one.
+            _ = self.gpu.enter(|| self.library.check(unsafe { call(handle) }));
+        }
     }
 }
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        // SAFETY: this is the last use of the handle.
-        _ = self.gpu.enter(|| self.library.check(unsafe { (self.library.ncclCommAbort)(self.handle) }));
+        self.abort();
     }
 }

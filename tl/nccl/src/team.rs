@@ -4,13 +4,16 @@
 //! Where the sums differ, the ranks posted in different orders, and the call is declined.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+use rustc_hash::FxHashSet;
 use tutti_component::{
     CallName, Completion, Enqueued, Error, Rank, Result, Span, Status, Stream, TaskId, bail, error,
 };
 use tutti_cuda::{Event, Gpu, Queue};
 
+use crate::calls::shape;
 use crate::nccl::{Communicator, Library, Operation, UniqueId};
 
 /// The board has the sum and its complement. Until there is a communicator, its id follows, and then
@@ -26,7 +29,7 @@ enum Link {
     /// Rank 0 keeps the id that it has offered.
     Absent(Option<UniqueId>),
     Forming(JoinHandle<Result<Communicator>>),
-    Ready(Communicator),
+    Ready(Arc<Communicator>),
     /// Why later calls are declined. `NotSupported` means that no rank has launched anything.
     Closed(Error),
 }
@@ -38,8 +41,13 @@ struct Run {
     operations: Vec<Operation>,
     /// Its board, once all ranks have greeted it in the same order.
     board: Option<Vec<u8>>,
+    /// A launch that may wait for peers, and so must not hold up timeouts or other teams.
+    launching: Option<JoinHandle<Result<()>>>,
     launched: Option<Event>,
 }
+
+/// More are forgotten, which costs only a thread for each next call.
+const MOST_SHAPES: usize = 4096;
 
 pub struct Team {
     pub rank: Rank,
@@ -50,6 +58,8 @@ pub struct Team {
     link: Link,
     queue: Option<Queue>,
     sum: u64,
+    /// Those of the calls that have been launched.
+    shapes: FxHashSet<u64>,
     /// In the order greeted.
     runs: VecDeque<Run>,
     /// The end of a task that is on a client's stream and is about to be greeted.
@@ -68,6 +78,7 @@ impl Team {
             link,
             queue: None,
             sum: 0,
+            shapes: FxHashSet::default(),
             runs,
             enqueued: None,
             dropped: Vec::new(),
@@ -121,10 +132,11 @@ impl Team {
         board: Span,
     ) -> Result<()> {
         let gpu = self.gpu(buffers)?;
-        if let Link::Absent(id) = &mut self.link {
-            if tutti_cuda::any_gate_is_shut() {
-                bail!(NotSupported, "NCCL's set-up would wait for a stream that is being held");
-            } else if self.rank == 0 {
+        // A tagged call that was triggered is behind a gate of its own.
+        if (name.is_tagged() || matches!(self.link, Link::Absent(_))) && tutti_cuda::any_gate_is_shut() {
+            bail!(NotSupported, "NCCL's set-up could wait for a stream that is being held");
+        } else if let Link::Absent(id) = &mut self.link {
+            if self.rank == 0 {
                 let offered = id.map_or_else(|| gpu.enter(|| self.library.unique_id()), Ok)?;
                 board.slice(ID_AT, size_of::<UniqueId>()).write(&id.insert(offered).0);
             }
@@ -135,7 +147,14 @@ impl Team {
             (digest.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
         });
         self.sum = self.sum.wrapping_add(name);
-        self.runs.push_back(Run { task, name, operations, board: None, launched: self.enqueued.take() });
+        self.runs.push_back(Run {
+            task,
+            name,
+            operations,
+            board: None,
+            launching: None,
+            launched: self.enqueued.take(),
+        });
         Ok(())
     }
 
@@ -171,7 +190,7 @@ impl Team {
     /// Aborts the communicator, on a thread since that waits for the GPU.
     fn close(&mut self, reason: Error) {
         match std::mem::replace(&mut self.link, Link::Closed(reason)) {
-            Link::Ready(communicator) => _ = thread::Builder::new().spawn(|| drop(communicator)),
+            Link::Ready(communicator) => _ = thread::Builder::new().spawn(move || communicator.abort()),
             Link::Closed(earlier) => self.link = Link::Closed(earlier),
             Link::Absent(_) | Link::Forming(_) => {}
         }
@@ -187,6 +206,7 @@ impl Team {
         self.runs.retain(|run| {
             let error = match (run.launched.as_ref().map(Event::is_done), failure) {
                 (Some(Ok(false)), _) => return true,
+                _ if run.launching.is_some() => return true,
                 (Some(Err(error)), _) => Some(fault.insert(error).clone()),
                 // Every rank refuses alike, so a refusal waits until all have come to the call.
                 (_, Some(reason)) if reason.status() != Status::NotSupported || run.board.is_some() => {
@@ -205,14 +225,30 @@ impl Team {
         if matches!(&self.link, Link::Forming(thread) if thread.is_finished())
             && let Link::Forming(thread) = std::mem::replace(&mut self.link, Link::Absent(None))
         {
-            self.link = Link::Ready(thread.join().map_err(|_| error!(Failed, "NCCL's set-up panicked"))??);
+            self.link = Link::Ready(Arc::new(outcome(thread)?));
         }
         for run in self.runs.iter_mut().filter(|run| run.launched.is_none()) {
             let (Some(board), Some(queue)) = (&run.board, &self.queue) else { break };
+            if let Some(thread) = run.launching.take_if(|thread| thread.is_finished()) {
+                run.launched = Some(queue.mark()?);
+                outcome(thread)?;
+                continue;
+            }
             match &self.link {
-                Link::Ready(communicator) => {
+                _ if run.launching.is_some() => break,
+                Link::Ready(communicator) if self.shapes.contains(&shape(&run.operations)) => {
                     communicator.launch(&run.operations, queue.stream())?;
                     run.launched = Some(queue.mark()?);
+                }
+                Link::Ready(communicator) => {
+                    if self.shapes.len() == MOST_SHAPES {
+                        self.shapes.clear();
+                    }
+                    self.shapes.insert(shape(&run.operations));
+                    let (communicator, operations, stream) =
+                        (communicator.clone(), run.operations.clone(), queue.stream());
+                    run.launching = Some(spawn(move || communicator.launch(&operations, stream))?);
+                    break;
                 }
                 Link::Absent(_) => self.link = form(self.library, queue.gpu(), board, self.rank, self.size)?,
                 Link::Forming(_) | Link::Closed(_) => break,
@@ -224,7 +260,7 @@ impl Team {
     /// Closes the communicator of a team with no tasks, on a thread since that may wait for peers.
     pub fn retire(self) -> Option<JoinHandle<()>> {
         let Link::Ready(communicator) = self.link else { return None };
-        thread::Builder::new().spawn(|| communicator.close()).ok()
+        thread::Builder::new().spawn(move || communicator.close()).ok()
     }
 }
 
@@ -236,8 +272,17 @@ fn form(library: &'static Library, gpu: &'static Gpu, board: &[u8], rank: Rank, 
         bail!(NotSupported, "two ranks share a GPU, which NCCL refuses");
     }
     let id = UniqueId(board[ID_AT..GPUS_AT].try_into().expect("it is as long"));
-    let spawned = thread::Builder::new().spawn(move || Communicator::join(library, gpu, id, rank, size));
-    spawned
-        .map(Link::Forming)
-        .map_err(|error| error!(NoResource, "cannot start a thread for NCCL's set-up: {error}"))
+    spawn(move || Communicator::join(library, gpu, id, rank, size)).map(Link::Forming)
+}
+
+fn spawn<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<JoinHandle<Result<T>>> {
+    thread::Builder::new()
+        .spawn(work)
+        .map_err(|error| error!(NoResource, "cannot start a thread for NCCL: {error}"))
+}
+
+fn outcome<T>(thread: JoinHandle<Result<T>>) -> Result<T> {
+    thread.join().map_err(|_| error!(Failed, "a call of NCCL panicked"))?
 }

@@ -201,7 +201,8 @@ impl Scheduler {
 
     /// Has the contender's task greet its peers, if there is one, and casts this rank's ballot.
     fn vote(&mut self, id: TaskId, part: Option<TaskId>) -> Result<()> {
-        let (name, digest) = (self.tasks[id].name, self.tasks[id].digest);
+        // Mixed, so that every argument reaches the bits that the ballot has room for.
+        let (name, digest) = (self.tasks[id].name, mix(self.tasks[id].digest, 0));
         let history = [name.history, if name.history == 0 { 0 } else { !name.history }].map(u64::from);
         let mut ballot: Ballot = [DECLINED, digest << 16 | history[0], !digest << 16 | history[1], 0, 0];
         if let Some(part) = part {

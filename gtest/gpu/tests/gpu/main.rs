@@ -116,7 +116,7 @@ fn trials() -> Vec<Trial> {
     let mut trials = Vec::new();
     for (layer, variant, _) in CONFORMANCE {
         let (name, mut command) = (
-            format!("{label}::conformance::{layer}::{variant}"),
+            format!("{label}::conformance::{layer}::{variant}").trim_end_matches(':').to_owned(),
             child(&format!("conformance/{layer}/{variant}")),
         );
         if variant == "one_gpu" {
