@@ -3,6 +3,7 @@
 # make plugins                          builds every component as a plugin, in target/plugins
 # make install PREFIX=DIR [DESTDIR=DIR] installs them; FROM=DIR takes an existing build from there
 # make dist                             packs them as a tarball, and builds the PyTorch wheel, in target/dist
+# make gpu-kit                          builds what tests a real GPU, in target/gpu-kit
 
 PREFIX ?= /usr/local
 CARGO ?= cargo
@@ -16,7 +17,7 @@ NCCL_TESTS = all_gather all_reduce alltoall alltoallv broadcast gather hypercube
 home = $(if $(filter ~/%,$(firstword $1)),$(HOME)$(subst ^~,,^$1),$1)
 install: export tree = $(call home,$(DESTDIR))$(call home,$(PREFIX))
 install: export built = $(or $(FROM),$(or $(CARGO_TARGET_DIR),target)/release)
-plugins tarball wheel: export target = $(or $(CARGO_TARGET_DIR),target)
+plugins tarball wheel gpu-kit: export target = $(or $(CARGO_TARGET_DIR),target)
 tarball: export name = tutti-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-$(shell uname -m)-linux
 
 # Puts the bundle $1 in the directory $2, under the name of each component that the crates $3 link.
@@ -33,7 +34,7 @@ define complete
 	"$$tree/bin/tutti" completions $1 >"$$tree/share/$2"
 endef
 
-.PHONY: build plugins test install dist tarball wheel
+.PHONY: build plugins test install dist tarball wheel gpu-kit
 
 # Without the default features, the library and the command link only the host path, and the bundle the rest.
 build:
@@ -79,3 +80,16 @@ tarball:
 
 wheel:
 	$(PYTHON) -m pip wheel --no-deps --wheel-dir "$$target/dist" ./plugins/pytorch
+
+# PROFILE=dev builds it sooner, for tests without figures.
+gpu-kit: PROFILE = profiling
+gpu-kit: export built = $(target)/$(PROFILE:dev=debug)
+gpu-kit:
+	$(CARGO) build --profile $(PROFILE) --locked -p tutti-cli -p tutti-gtest-gpu --bin tutti --test gpu
+	mkdir -p "$$target/gpu-kit" "$$target/tmp/gpu"
+	ln -f "$$built/deps/libucc.so" "$$target/tmp/gpu/libucc.so.1"
+	$(MAKE) -C "$$target/tmp/gpu" -f "$(CURDIR)/gtest/gpu/doubles/Makefile" processes LIBUCC=libucc.so.1
+	install -s -t "$$target/gpu-kit" "$$built/tutti" "$$built/deps/libbundle.so" "$$target"/tmp/gpu/processes "$$target"/tmp/gpu/libucc.so.1
+	install -s "$$(ls -t "$$built"/deps/gpu-* | grep -v '\.[a-z]*$$' | head -1)" "$$target/gpu-kit/gpu"
+	rm "$$target/tmp/gpu/libucc.so.1"
+	install -t "$$target/gpu-kit" gtest/gpu/run

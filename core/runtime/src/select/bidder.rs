@@ -42,6 +42,12 @@ pub(super) struct Bidder {
 impl Bidder {
     pub fn new(config: &Config, shape: &TeamShape, entry: &Entry, capabilities: Capabilities) -> Self {
         let exclusion = config.exclusion(entry).or_else(|| config.size_exclusion(entry, shape));
+        // A CL that names algorithms runs stages on teams of any size, and only some ranks would find no TL.
+        let is_staged = entry.kind() == Kind::Cl && !entry.manifest.algorithms.is_empty();
+        let mut transports =
+            crate::registry::components().iter().filter(|tl| is_staged && tl.kind() == Kind::Tl);
+        let exclusion =
+            exclusion.or_else(|| transports.find_map(|tl| config.size_exclusion(tl, &TeamShape::even(1, 1))));
         let settings = config.settings_for(entry, shape);
         let mut offers = match entry.component {
             Component::Cl(layer) if exclusion.is_none() => layer.offers(shape, &settings),

@@ -197,7 +197,7 @@ fn nccls_variable_counts_unless_ours_is_set() {
 fn what_is_skipped_is_reported() {
     for (row, problem) in [
         ("allreduce,0,1,rnig,ll,1,1,1", "unknown allreduce algorithm `rnig` (did you mean `ring`?)"),
-        ("broadcast,0,1,one_shot,ll,1,1,1", "unknown bcast algorithm `one_shot`"),
+        ("broadcast,0,1,bruck,ll,1,1,1", "unknown bcast algorithm `bruck`"),
         ("reduce,0,1,tl/smh@ring,ll,1,1,1", "unknown component `tl/smh` (did you mean `tl/shm`?)"),
         ("reduce,0,1,tl/shm@tree,ll,1,1,1", "unknown reduce algorithm of tl/shm `tree`"),
         ("reduce,0,1,ring", "it has 4 field(s)"),

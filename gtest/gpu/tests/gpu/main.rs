@@ -50,6 +50,13 @@ const CONFORMANCE: [(&str, &str, &[&str]); 7] = [
 const NOT_FOR_A_GPU: [&str; 4] = ["core::", "::huge::", "::stages::", "_is_passed_over"];
 const NOT_FOR_A_MEETING: [&str; 3] = ["a_sender_runs_far_ahead", "a_sleeper_blocks", "16_bits_count"];
 
+/// Runs of the `tutti` command on GPU memory, which check their own results.
+const COMMANDS: [&str; 3] = [
+    "perf allreduce --ranks 3 -b 8 -e 1M -f 64 -n 2 -w 0 --tl cuda,shm",
+    "perf alltoall -g 2 -b 8 -e 1M -f 64 -n 2 -w 0",
+    "p2p -g 2 -b 64K",
+];
+
 fn main() -> ExitCode {
     match env::var(CHILD).as_deref().map(|name| name.split('/').collect::<Vec<_>>()).as_deref() {
         Err(_) => return libtest_mimic::run(&Arguments::from_args(), trials()).exit_code(),
@@ -144,6 +151,16 @@ fn trials() -> Vec<Trial> {
             let Some(command) = stage.scenario(&scenario, layout) else { continue };
             trials.push(trial(format!("{label}::processes::{scenario}::{layout}"), command));
         }
+    }
+    for flags in COMMANDS {
+        let (name, mut command) = (format!("{label}::tutti {flags}"), stage.command(&stage.tutti()));
+        command.args(flags.split(' ')).args(["--memory-type", "cuda"]);
+        let is_missing = !stage.tutti().exists() && env::var("CI").as_deref() != Ok("true");
+        trials.push(if is_missing {
+            skipped(name, "the command is not built")
+        } else {
+            trial(name, command)
+        });
     }
     if !stage.is_real {
         // No NVRTC knows the last, so it gets PTX.

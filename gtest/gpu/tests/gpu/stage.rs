@@ -48,6 +48,10 @@ impl Stage {
         Ok(Self { directory, is_real: false })
     }
 
+    pub fn tutti(&self) -> PathBuf {
+        built(if self.is_real { "tutti" } else { "../tutti" })
+    }
+
     pub fn real_nvrtc(&self) -> PathBuf {
         self.directory.join("wheels/nvidia/cu13/lib")
     }

@@ -5,6 +5,7 @@ mod ranks;
 
 use std::env;
 use std::process::{Command, ExitCode, Output};
+use std::sync::RwLock;
 
 use libtest_mimic::{Arguments, Trial};
 use tutti_builtin as _;
@@ -173,6 +174,10 @@ fn main() -> ExitCode {
     }
     let trial = |&(name, test): &Test| {
         let run = move || {
+            // So many ranks would starve another test's, some of which must hear of a death promptly.
+            static MACHINE: RwLock<()> = RwLock::new(());
+            let is_large = name.contains("64_ranks") || name.contains("outlives");
+            let _turn = (is_large.then(|| MACHINE.write()), (!is_large).then(|| MACHINE.read()));
             test();
             Ok(())
         };
