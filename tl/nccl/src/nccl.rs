@@ -135,10 +135,9 @@ impl Communicator {
     ) -> Result<Self> {
         let mut handle = 0;
         // SAFETY: the pointer is to a local.
-        gpu.enter(|| {
-            library
-                .check(unsafe { (library.ncclCommInitRank)(&mut handle, size as c_int, id, rank as c_int) })
-        })?;
+        let mut join =
+            || unsafe { (library.ncclCommInitRank)(&mut handle, size as c_int, id, rank as c_int) };
+        gpu.enter(|| library.check(join()))?;
         Ok(Self { library, gpu, handle: handle.into() })
     }
 
@@ -215,8 +214,8 @@ impl Communicator {
     pub fn health(&self) -> Result<()> {
         let mut result = 0;
         // SAFETY: the handle is live, and the pointer is to a local.
-        self.library
-            .check(unsafe { (self.library.ncclCommGetAsyncError)(self.handle.load(SeqCst), &mut result) })?;
+        let asked = unsafe { (self.library.ncclCommGetAsyncError)(self.handle.load(SeqCst), &mut result) };
+        self.library.check(asked)?;
         self.library.check(if result == IN_PROGRESS { 0 } else { result })
     }
 
