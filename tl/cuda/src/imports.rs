@@ -33,6 +33,8 @@ pub struct Loan {
 struct Exports {
     generation: u64,
     known: FxHashMap<Region, Export>,
+    /// How many have been added since all were last checked.
+    unchecked: usize,
 }
 
 #[derive(Default)]
@@ -48,12 +50,20 @@ static IMPORTS: LazyLock<Mutex<FxHashMap<u64, Imports>>> = LazyLock::new(Mutex::
 
 impl Loan {
     pub fn new(span: Span, region: Region) -> Self {
-        let Exports { generation, known } = &mut *EXPORTS.lock();
-        if !known.contains_key(&region) {
-            let is_live = |export: &Export| matches!(Location::of(export.start as usize, 0), Location::Device(now) if now.id == export.id);
-            *generation += u64::from(known.extract_if(|_, export| !is_live(export)).count() > 0);
-        }
-        let export = *known.entry(region).or_insert_with(|| region.export());
+        let Exports { generation, known, unchecked } = &mut *EXPORTS.lock();
+        let export = known.get(&region).copied().unwrap_or_else(|| {
+            let new = region.export();
+            let is_replaced = |old: &Export| old.start < new.start + new.len && new.start < old.start + old.len;
+            *unchecked += 1;
+            // Each check asks the driver, so among many allocations it is made only now and then.
+            if *unchecked * 16 >= known.len() || known.values().any(is_replaced) {
+                let is_live = |old: &Export| matches!(Location::of(old.start as usize, 0), Location::Device(now) if now.id == old.id);
+                *generation += u64::from(known.extract_if(|_, old| !is_live(old)).count() > 0);
+                *unchecked = 0;
+            }
+            known.insert(region, new);
+            new
+        });
         Self { address: span.address() as u64, len: span.len() as u64, generation: *generation, export }
     }
 

@@ -104,3 +104,20 @@ pub fn shape(operations: &[Operation]) -> u64 {
     };
     operations.iter().map(describe).fold(0, u64::wrapping_add)
 }
+
+/// What this rank sends less what it receives, as digests. Over a team whose counts agree, these sum to 0.
+pub fn balance(operations: &[Operation], rank: Rank) -> u64 {
+    let digest = |from: Rank, to: Rank, block: Span| {
+        let scramble = |bits: u64, word: u64| {
+            let bits = (bits ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            bits ^ bits >> 29
+        };
+        [from.into(), to.into(), block.len() as u64, 0].into_iter().fold(1, scramble)
+    };
+    let amount = |operation: &Operation| match *operation {
+        Operation::Send { block, to } => digest(rank, to, block),
+        Operation::Receive { block, from } => digest(from, rank, block).wrapping_neg(),
+        _ => 0,
+    };
+    operations.iter().map(amount).fold(0, u64::wrapping_add)
+}

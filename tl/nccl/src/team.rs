@@ -9,20 +9,24 @@ use std::thread::{self, JoinHandle};
 
 use rustc_hash::FxHashSet;
 use tutti_component::{
-    CallName, Completion, Enqueued, Error, Rank, Result, Span, Status, Stream, TaskId, bail, error,
+    CallName, CollType, Completion, Enqueued, Error, Rank, Result, Span, Status, Stream, TaskId, bail, error,
 };
 use tutti_cuda::{Event, Gpu, Queue};
 
-use crate::calls::shape;
+use crate::calls::{balance, shape};
 use crate::nccl::{Communicator, Library, Operation, UniqueId};
 
 /// The board has the sum and its complement. Until there is a communicator, its id follows, and then
-/// a word for each rank's GPU.
+/// a word for each rank's GPU. Where counts are private, each rank's balance comes last.
 const ID_AT: usize = 16;
 const GPUS_AT: usize = ID_AT + size_of::<UniqueId>();
 
-pub fn board_len(size: Rank) -> usize {
+fn balances_at(size: Rank) -> usize {
     GPUS_AT + 8 * size as usize
+}
+
+pub fn board_len(kind: CollType, size: Rank) -> usize {
+    balances_at(size) + if kind.has_private_counts() { 8 * size as usize } else { 0 }
 }
 
 enum Link {
@@ -142,6 +146,10 @@ impl Team {
             }
             board.slice(GPUS_AT + 8 * self.rank as usize, 8).write(&(gpu.identity ^ self.salt).to_le_bytes());
         }
+        if board.len() > balances_at(self.size) {
+            let place = board.slice(balances_at(self.size) + 8 * self.rank as usize, 8);
+            place.write(&balance(&operations, self.rank).to_le_bytes());
+        }
         board.slice(0, ID_AT).write(bytemuck::bytes_of(&[self.sum, !self.sum]));
         let name = [name.sequence, name.round.into(), 1].into_iter().fold(name.channel, |digest, word| {
             (digest.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
@@ -162,6 +170,11 @@ impl Team {
         if board.word(0) & board.word(1) != 0 {
             return self
                 .abort(task, error!(NotSupported, "the ranks posted their calls in different orders"));
+        }
+        let balances = (balances_at(self.size) / 8..board.len() / 8).map(|index| board.word(index));
+        if balances.fold(0, u64::wrapping_add) != 0 {
+            // NCCL would not notice, and the next TL tells where they differ.
+            return self.abort(task, error!(NotSupported, "the ranks' counts differ"));
         }
         let mut kept = vec![0; if matches!(self.link, Link::Absent(_)) { board.len() } else { 0 }];
         board.slice(0, kept.len()).read(&mut kept);
@@ -266,7 +279,7 @@ impl Team {
 
 /// Starts to make the communicator, on a thread since that waits for every rank, even a dead one.
 fn form(library: &'static Library, gpu: &'static Gpu, board: &[u8], rank: Rank, size: Rank) -> Result<Link> {
-    let mut gpus = board[GPUS_AT..].as_chunks::<8>().0.to_vec();
+    let mut gpus = board[GPUS_AT..balances_at(size)].as_chunks::<8>().0.to_vec();
     gpus.sort_unstable();
     if gpus.windows(2).any(|pair| pair[0] == pair[1]) {
         bail!(NotSupported, "two ranks share a GPU, which NCCL refuses");

@@ -93,8 +93,8 @@ impl Transport for Wrapper {
         bail!(InvalidParam, "tl/nccl starts a task only at a meeting")
     }
 
-    fn board_len(&self, _: CollType, size: Rank) -> usize {
-        team::board_len(size)
+    fn board_len(&self, kind: CollType, size: Rank) -> usize {
+        team::board_len(kind, size)
     }
 
     fn enqueue(&mut self, task: TaskId, stream: Stream) -> Result<Enqueued> {

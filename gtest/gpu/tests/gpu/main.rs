@@ -42,7 +42,7 @@ const CONFORMANCE: [(&str, &str, &[&str]); 7] = [
     ),
     ("cuda", "one_gpu", &["allreduce::two_shot", "threads_share"]),
     ("cuda", "plugins", &["allgatherv::one_shot", "a_timeout"]),
-    ("nccl", "", &["::algorithm::", "ranks_differ", "a_timeout", "opposite_orders", "active_sets"]),
+    ("nccl", "", &["::algorithm::", "ranks_differ", "::failures::", "opposite_orders", "active_sets"]),
     ("nccl", "plugins", &["algorithm::bcast"]),
 ];
 
@@ -90,7 +90,12 @@ fn conformance(layer: &str, variant: &str) -> ExitCode {
         variant != "plugins" && (stage::kit().is_some() || env::var_os("TUTTI_TEST_WHOLE").is_some());
     tutti_conformance::run_only([subject], |name| {
         let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
-        (is_whole || has(sample)) && !has(&NOT_FOR_A_GPU) && !(meets && has(&NOT_FOR_A_MEETING))
+        // It would make 3,000 communicators.
+        let is_too_much = name == "nccl::teams::many_are_live_at_once";
+        !is_too_much
+            && (is_whole || has(sample))
+            && !has(&NOT_FOR_A_GPU)
+            && !(meets && has(&NOT_FOR_A_MEETING))
     })
 }
 
