@@ -85,7 +85,7 @@ wheel:
 gpu-kit: PROFILE = profiling
 gpu-kit: export built = $(target)/$(PROFILE:dev=debug)
 gpu-kit:
-	$(CARGO) build --profile $(PROFILE) --locked -p tutti-cli -p tutti-gtest-gpu --bin tutti --test gpu
+	$(CARGO) build --profile $(PROFILE) --locked --workspace --bin tutti --test gpu
 	mkdir -p "$$target/gpu-kit" "$$target/tmp/gpu"
 	ln -f "$$built/deps/libucc.so" "$$target/tmp/gpu/libucc.so.1"
 	$(MAKE) -C "$$target/tmp/gpu" -f "$(CURDIR)/gtest/gpu/doubles/Makefile" processes LIBUCC=libucc.so.1

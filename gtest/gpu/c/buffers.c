@@ -49,11 +49,11 @@ SCENARIO(every_collective) {
 /* The driver hands out the same addresses again, for other memory. */
 SCENARIO(cuda_buffers_are_freed_and_their_addresses_reused) {
     start_on_gpu();
-    int *kept = device_ints(1 << 20), *previous = NULL, repeats = 0;
+    int *kept = device_ints(1 << 20), *earlier[13] = {0}, repeats = 0;
     for (int round = 1; round <= 12; round++) {
         size_t count = (1 << 20) - 1000 * (round % 3);
-        int *src = device_ints(1 << 20);
-        repeats += src == previous, previous = src;
+        int *src = earlier[round] = device_ints(1 << 20);
+        for (int before = 1; before < round; before++) repeats += src == earlier[before];
         fill_share(src + round % 3, count, round);
         run_on_gpu(allreduce_of(src + round % 3, kept, count), true);
         check_sum(kept, count, round);

@@ -11,6 +11,7 @@ static void lose(int victim, int polls) {
     warm_up();
     int *src = device_ints(COUNT), *dst = device_ints(COUNT);
     fill_share(src, COUNT, 1);
+    meet();
     seats[victim].is_condemned = true;
     capture_log();
     if (rank == victim && polls == 0) raise(SIGKILL);

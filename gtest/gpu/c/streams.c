@@ -130,6 +130,7 @@ SCENARIO(cuda_refuses_to_be_captured) {
     OK(ucc_collective_init(&args, &cause.req, world));
     CU(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
     REFUSED(ucc_collective_triggered_post(engine, &cause), UCC_ERR_NOT_SUPPORTED, "capture");
+    meet();
 }
 
 /* What is on a stream cannot be taken back, so this mix is an error on every rank, and no hang. */
