@@ -81,7 +81,13 @@ impl Builder {
         let first_panic = Mutex::new(None);
         let body = &|index| {
             let mut channel = AmongThreads { rank: index, board: &board, alarm: &alarm };
-            let work = || rank(Team::meet(self.config.clone(), &mut channel, Some(alarm.clone()))?);
+            // The context outlasts the alarm, or the others' complaint that this rank has left could come first.
+            let mut _home = None;
+            let work = || {
+                let team = Team::meet(self.config.clone(), &mut channel, Some(alarm.clone()))?;
+                _home = Some(team.home.clone());
+                rank(team)
+            };
             let outcome = panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
                 first_panic.lock().get_or_insert(payload);
                 Err(error!(Failed, "it panicked"))
