@@ -62,11 +62,15 @@ SCENARIO(a_sender_that_finished_learns_of_a_mismatch) {
     if (attempt(world, BCAST, 4, rank) == UCC_OK) CHECK_EQ(attempt(world, ALLREDUCE, 4, 0), UCC_ERR_INVALID_PARAM);
     else attempt(world, ALLREDUCE, 4, 0);
     check_recovers();
+    /* The watch prints both calls in its own time, and it ends with the context. */
+    for (double since = now(); !seats[0].notes[0] && !seats[1].notes[0] && now() - since < 20; usleep(1000)) {
+        char so_far[8192] = {0};
+        CHECK(pread(STDERR_FILENO, so_far, sizeof so_far - 1, 0) >= 0);
+        seats[rank].notes[0] = strstr(so_far, "root 0") && strstr(so_far, "root 1");
+    }
     meet();
     stop();
     const char *log = captured_log();
     check_holds(log, "mismatched calls");
-    seats[rank].notes[0] = strstr(log, "root 0") && strstr(log, "root 1");
-    meet();
     if (!seats[0].notes[0] && !seats[1].notes[0]) FAIL("no rank showed both calls: %s", log);
 }
