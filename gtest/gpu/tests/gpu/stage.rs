@@ -20,11 +20,13 @@ pub struct Stage {
 }
 
 impl Stage {
-    /// Fails with the reason if NVIDIA's wheels cannot be fetched.
+    /// Fails with the reason if there is no C++ compiler, or NVIDIA's wheels cannot be fetched.
     pub fn set() -> Result<Self, String> {
         if let Some(directory) = kit() {
             return Ok(Self { directory, is_real: true });
         }
+        let compiler = Command::new("c++").arg("--version").output();
+        compiler.map_err(|error| format!("the doubles need a C++ compiler: {error}"))?;
         let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join("gpu");
         fs::create_dir_all(&directory).unwrap();
         _ = std::os::unix::fs::symlink(built("libucc.so"), directory.join("libucc.so.1"));
