@@ -1,0 +1,145 @@
+//! Zero-copy memory: one file for each process, which `tl/shm` lets the peers on its node read.
+//!
+//! The file is mapped into one range of addresses that is never given back. So whether an address
+//! is in the heap, and where in the file, never changes, and a prepared task cannot go stale.
+
+#[allow(unsafe_code)]
+mod range;
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{LazyLock, OnceLock};
+
+use parking_lot::Mutex;
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::retry_on_intr;
+use rustix::process::{Resource, getrlimit};
+use tutti_component::{Result, Span, bail, error};
+
+use range::Reservation;
+
+/// The zero-copy memory of one process.
+pub struct Heap {
+    process: u32,
+    file: OnceLock<OwnedFd>,
+    /// Made by the first allocation.
+    range: OnceLock<Reservation>,
+    /// The length of each block in use, by its offset.
+    blocks: Mutex<BTreeMap<usize, usize>>,
+    /// In a forked child, the child's own.
+    heir: OnceLock<Box<Heap>>,
+}
+
+impl Heap {
+    /// The calling process's. A forked child gets its own, and shares its parent's blocks.
+    pub fn of_process() -> &'static Self {
+        static FIRST: LazyLock<Heap> = LazyLock::new(Heap::new);
+        let mut heap = &*FIRST;
+        while heap.process != std::process::id() {
+            heap = heap.heir.get_or_init(|| Box::new(Self::new()));
+        }
+        heap
+    }
+
+    fn new() -> Self {
+        let (file, range, blocks, heir) = Default::default();
+        Self { process: std::process::id(), file, range, blocks, heir }
+    }
+
+    /// The file, for peers to map. It never shrinks, so what they have mapped cannot fault.
+    pub fn file(&self) -> rustix::io::Result<BorrowedFd<'_>> {
+        let create = || {
+            let file = fs::memfd_create("tutti-heap", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+            fs::fcntl_add_seals(&file, SealFlags::SHRINK).map(|()| file)
+        };
+        get_or_try(&self.file, create).map(AsFd::as_fd)
+    }
+
+    /// Where `span` lies in the file, if all of it is in this heap.
+    #[inline]
+    pub fn locate(&self, span: Span) -> Option<usize> {
+        self.range.get()?.offset_of(span)
+    }
+
+    /// Allocates `len` zeroed bytes, at the start of a page.
+    pub fn allocate(&'static self, len: usize) -> Result<Block> {
+        let memory = physical_memory();
+        if len > memory {
+            bail!(NoMemory, "cannot allocate {len} bytes of zero-copy memory: the machine has {memory}");
+        }
+        let refusal =
+            |cause: &str| error!(NoMemory, "cannot allocate {len} bytes of zero-copy memory: {cause}");
+        let file = self.file().map_err(|errno| refusal(&errno.to_string()))?;
+        // Twice the memory leaves room for gaps.
+        let range = get_or_try(&self.range, || Reservation::new(2 * memory))
+            .map_err(|errno| refusal(&format!("{errno}; `ulimit -v` must allow {} bytes", 2 * memory)))?;
+
+        let (pages, mut blocks) =
+            (len.max(1).next_multiple_of(rustix::param::page_size()), self.blocks.lock());
+        let offset = first_gap(&blocks, pages);
+        if offset + pages > range.len() {
+            return Err(refusal("too much is in use"));
+        } else if getrlimit(Resource::Fsize).current.is_some_and(|limit| (offset + pages) as u64 > limit) {
+            // The kernel would answer with a signal.
+            return Err(refusal("raise `ulimit -f`"));
+        }
+        // Pages that are taken now cannot run out under a later store.
+        let span =
+            retry_on_intr(|| fs::fallocate(file, FallocateFlags::empty(), offset as u64, pages as u64))
+                .and_then(|()| range.map(file, offset, pages))
+                .map_err(|errno| refusal(&errno.to_string()))?;
+        blocks.insert(offset, pages);
+        Ok(Block { heap: self, offset, span: span.slice(0, len) })
+    }
+
+    fn free(&self, offset: usize) {
+        let (Some(file), Some(range)) = (self.file.get(), self.range.get()) else { return };
+        let mut blocks = self.blocks.lock();
+        let pages = blocks[&offset];
+        range.unmap(offset, pages);
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        // Pages that could not be cleared stay out of use.
+        if retry_on_intr(|| fs::fallocate(file, punch, offset as u64, pages as u64)).is_ok() {
+            blocks.remove(&offset);
+        }
+    }
+}
+
+/// Zero-copy memory that goes back to the system when dropped.
+pub struct Block {
+    heap: &'static Heap,
+    offset: usize,
+    span: Span,
+}
+
+impl Block {
+    /// Lends the whole block until it is dropped.
+    #[inline]
+    pub fn span(&self) -> Span {
+        self.span
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // A forked child must not clear what its parent still uses.
+        if self.heap.process == std::process::id() {
+            self.heap.free(self.offset);
+        }
+    }
+}
+
+/// The lowest offset at which `len` bytes fit.
+fn first_gap(blocks: &BTreeMap<usize, usize>, len: usize) -> usize {
+    blocks.iter().fold(0, |gap, (&offset, &taken)| if gap + len <= offset { gap } else { offset + taken })
+}
+
+fn physical_memory() -> usize {
+    let system = rustix::system::sysinfo();
+    (system.totalram as usize * system.mem_unit as usize).next_multiple_of(rustix::param::page_size())
+}
+
+/// Fills `cell` unless it is full. A failure leaves it for the next try.
+fn get_or_try<T, E>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T, E>) -> Result<&T, E> {
+    cell.get().map_or_else(|| make().map(|made| cell.get_or_init(|| made)), Ok)
+}
