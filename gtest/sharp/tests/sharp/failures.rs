@@ -1,6 +1,7 @@
 //! Aggregators that are missing, die or fall silent, and calls that cannot succeed.
 
 use std::sync::Barrier;
+use std::thread;
 use std::time::Duration;
 
 use tutti::ReduceOp::{Max, Sum};
@@ -49,6 +50,29 @@ fn a_death_at_any_level_fails_the_call_by_name() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn an_aggregator_that_loses_its_last_child_names_it_before_it_leaves_its_parent() {
+    let [root, middle, leaf, other] = &Aggregator::several(ROOMY);
+    let both = Barrier::new(2);
+    Job::on(format!("{root}({middle}({leaf}),{other})")).run(2, |team| {
+        let request = team.allreduce(InPlace, input(team, LONG), Sum).start()?;
+        if team.rank() == 0 {
+            wait_until(|| other.statistics().received > 0);
+            // After such a pause it meets the death and looks for idle parents in one turn.
+            let standing_still = middle.statistics();
+            thread::sleep(Duration::from_millis(250));
+            leaf.stop();
+            drop(standing_still);
+            // Rank 1 can hear of it only through the tree.
+            both.wait();
+        }
+        let outcome = request.wait();
+        (team.rank() == 1).then(|| both.wait());
+        assert_fails(outcome, Status::Failed, &[&format!("lost aggregator {leaf}")]);
+        Ok(())
+    });
 }
 
 #[test]

@@ -59,6 +59,8 @@ pub enum Message {
     },
     Ping,
     Pong,
+    /// The last of an aggregator that has no more use for its parent, which then hangs up.
+    Goodbye,
 }
 
 impl Message {

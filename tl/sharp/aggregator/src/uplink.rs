@@ -35,6 +35,7 @@ pub struct Uplink<K> {
     seen_read: u64,
     seen_written: u64,
     has_pinged: bool,
+    is_leaving: bool,
 }
 
 impl<K> Uplink<K> {
@@ -58,11 +59,25 @@ impl<K> Uplink<K> {
             seen_read: 0,
             seen_written: 0,
             has_pinged: false,
+            is_leaving: false,
         })
     }
 
-    pub(crate) fn path(&self) -> &[String] {
-        &self.path
+    /// Whether it can take a child whose way up is `path`.
+    pub(crate) fn serves(&self, path: &[String]) -> bool {
+        self.path == path && !self.is_leaving
+    }
+
+    /// Asks the parent to hang up. Closing this end could discard the failures that it has yet to
+    /// read, and it would then blame this aggregator for them.
+    pub(crate) fn leave(&mut self) {
+        if !std::mem::replace(&mut self.is_leaving, true) {
+            self.connection.send(&Message::Goodbye);
+        }
+    }
+
+    pub(crate) fn is_leaving(&self) -> bool {
+        self.is_leaving
     }
 
     /// Names the aggregator in an error of this connection.

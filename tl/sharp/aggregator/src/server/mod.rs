@@ -191,6 +191,7 @@ impl Server {
                     peer.arriving = Some((data, Piece::allocate(&self.flows.heap, data.len)?))
                 }
                 (Message::Ping, Some(_)) => self.peers.send(token, &Message::Pong),
+                (Message::Goodbye, Some(_)) => bail!(Failed, "it has no children left"),
                 (Message::Attach { caller, path, timeout_ms }, Some(Standing::New)) => {
                     if let (Some(caller), Role::Child(child)) = (caller, &mut peer.role) {
                         child.name = format!("aggregator {caller}");
@@ -211,7 +212,7 @@ impl Server {
             self.tell(child, Standing::Attached(None), Some(Message::Attached { root: self.identity }));
             return Ok(());
         }
-        let known = self.peers.parents().find(|(_, uplink)| uplink.path() == above).map(|(token, _)| token);
+        let known = self.peers.parents().find(|(_, uplink)| uplink.serves(above)).map(|(token, _)| token);
         let parent = match known {
             Some(parent) => parent,
             None => {
@@ -248,10 +249,10 @@ impl Server {
     /// Follows a parent's dial and its pulse, and lets it go when no child needs it.
     fn look_after(&mut self, parent: Token) -> Result<()> {
         let (children, now) = (self.peers.children_of(parent), Instant::now());
-        if children.is_empty() {
-            self.peers.all.remove(&parent);
-        }
         let Some(uplink) = self.peers.parent(parent) else { return Ok(()) };
+        if children.is_empty() {
+            uplink.leave();
+        }
         let Some(root) = uplink.root()? else {
             self.next_tick = now + DIALING_TICK;
             return Ok(());
@@ -310,7 +311,7 @@ impl Server {
                 tracing::info!("dropped {name}: {cause}");
                 self.flows.lose_child(token, &name, &cause, &mut self.peers);
             }
-            Some(Role::Parent(uplink)) => {
+            Some(Role::Parent(uplink)) if !uplink.is_leaving() => {
                 let error = uplink.blame(cause);
                 tracing::warn!("{error}");
                 self.flows.lose_parent(token, &error, &mut self.peers);
@@ -322,7 +323,7 @@ impl Server {
                     );
                 }
             }
-            None => {}
+            _ => {}
         }
     }
 }
