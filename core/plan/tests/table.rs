@@ -1,6 +1,9 @@
 //! The table's names and numbers, the shapes that its algorithms promise, and the manual.
 
 use std::collections::HashSet;
+use std::io::{self, Write};
+use std::process::Command;
+use std::{env, fs};
 
 use tutti_component::CollType::{self, *};
 use tutti_component::Rank;
@@ -131,6 +134,29 @@ fn the_manual_lists_the_table() {
             info.collective, info.number, info.name
         );
     }
-    let manual = include_str!("../../../docs/algorithms.md");
-    assert!(manual.contains(&format!("---|\n{table}\n")), "docs/algorithms.md needs these rows:\n{table}");
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/algorithms.md");
+    let manual = fs::read_to_string(path).unwrap();
+    let (before, rest) = manual.split_once("---|\n").unwrap();
+    let (listed, after) = rest.split_at(rest.find("\n\n").unwrap() + 1);
+    if env::var_os("UPDATE_DOCS").is_some_and(|value| value == "1") {
+        fs::write(path, format!("{before}---|\n{table}{after}")).unwrap();
+    } else {
+        assert!(listed == table, "docs/algorithms.md is out of date: run this test with UPDATE_DOCS=1");
+    }
+}
+
+/// `cargo fmt` follows only `mod` lines, and these files have none.
+#[test]
+fn the_algorithms_are_formatted() {
+    let directory = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src/algorithms")).unwrap();
+    let files =
+        directory.map(|entry| entry.unwrap().path()).filter(|path| path.extension() == Some("rs".as_ref()));
+    let rustfmt = || Command::new("rustfmt");
+    if !rustfmt().arg("--version").output().is_ok_and(|output| output.status.success()) {
+        assert!(env::var("CI").as_deref() != Ok("true"), "CI never skips, but rustfmt is not installed");
+        _ = writeln!(io::stderr(), "SKIPPED the_algorithms_are_formatted: rustfmt is not installed");
+        return;
+    }
+    let status = rustfmt().args(["--check", "--edition", "2024"]).args(files).status().unwrap();
+    assert!(status.success(), "run `cargo fmt --all -- core/plan/src/algorithms/*.rs`");
 }
