@@ -19,6 +19,15 @@ const char *tutti_get_version_string(void);
  * and then the new team's collectives fail and it is shrunk in turn. */
 ucc_status_t tutti_team_shrink(ucc_team_h team, ucc_team_h *survivors);
 
+/* Allocates `size` zeroed bytes of host memory, at the start of a page, which the ranks on this node
+ * read in place. It needs no library, context or registration, and serves any team. Ranks may mix it
+ * with ordinary memory. A forked child shares it with its parent. On failure, `*ptr` is NULL. */
+ucc_status_t tutti_mem_alloc(void **ptr, size_t size);
+
+/* Frees what tutti_mem_alloc() gave, which no running request may use. Any other pointer, and NULL,
+ * give UCC_ERR_INVALID_PARAM. */
+ucc_status_t tutti_mem_free(void *ptr);
+
 END_C_DECLS
 
 #endif

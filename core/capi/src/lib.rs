@@ -25,3 +25,4 @@ mod split;
 mod team;
 mod team_params;
 mod version;
+mod zero_copy;

@@ -22,6 +22,8 @@
 //!
 //! Safe code cannot touch a buffer while its collective runs, whether a request is dropped,
 //! forgotten or caught in a panic. A failure is an [`Error`], with a [`Status`] and its cause.
+//!
+//! Among the ranks of one node, large collectives are fastest on a [`ZeroCopy`] buffer.
 
 mod api;
 #[doc(hidden)]
@@ -39,6 +41,8 @@ pub mod settings;
 #[doc(hidden)]
 pub mod watch;
 
-pub use api::{Builder, Call, Element, InPlace, Input, Persistent, Request, Round, Team, threads, world};
+pub use api::{
+    Builder, Call, Element, InPlace, Input, Persistent, Request, Round, Team, ZeroCopy, threads, world,
+};
 pub use half::{bf16, f16};
 pub use tutti_component::{Error, ReduceOp, Result, Status};

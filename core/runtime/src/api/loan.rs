@@ -1,4 +1,4 @@
-//! Lends buffers to the core. This is all the `unsafe` of the API.
+//! Lends buffers to the core.
 //!
 //! The core may touch a buffer while its request's status is `RUNNING`, from whichever thread
 //! makes progress. So [`run`] never returns or unwinds in that state, and a [`Loan`] owns its

@@ -9,9 +9,12 @@ mod collectives;
 mod loan;
 mod request;
 mod team;
+#[allow(unsafe_code)]
+mod zero_copy;
 
 pub use buffer::{Element, InPlace, Input};
 pub use builder::{Builder, threads, world};
 pub use call::Call;
 pub use request::{Persistent, Request, Round};
 pub use team::Team;
+pub use zero_copy::ZeroCopy;

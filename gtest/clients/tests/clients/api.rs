@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 use crate::support::{command, compile, repository, run, scratch, skip};
 
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
-    let files =
-        "harness.c model.c describe.c collectives.c footprint.c queries.c refusals.c requests.c teams.c";
+    let files = "harness.c model.c describe.c collectives.c footprint.c queries.c refusals.c requests.c \
+                 teams.c zero_copy.c";
     let files: Vec<_> = files.split(' ').collect();
     compile("api", &files, &repository("core/capi/include"), &scratch().join("libucc.so.1"))
 });
@@ -65,6 +65,10 @@ scenarios! {
     teams_from_a_parent on [4];
     teardown_in_any_order on [2];
     invalid_teams on [4];
+    // zero_copy.c
+    zero_copy_memory_outlives_contexts on [3];
+    zero_copy_refusals on [1];
+    a_forked_child_shares_zero_copy_memory on [1];
 }
 
 const HOT_PATH: &str = "small_allreduce_neither_allocates_nor_calls_the_system";
