@@ -83,6 +83,10 @@ pub struct Flags {
     /// Elements by which the buffers are moved off the start of a page.
     #[arg(short = 'u', long, default_value_t = 0)]
     pub unalign: u32,
+    /// 1 or 2 takes the buffers from Tutti's allocator, so that peers read them in place.
+    #[arg(short = 'R', long = "local_register", value_name = "0|1|2", default_value_t = 0)]
+    #[arg(value_parser = value_parser!(u8).range(..=2))]
+    pub local_register: u8,
     /// Fail if a timed call takes longer than this; 0 is no limit.
     #[arg(short = 'T', long, value_name = "SECONDS", default_value_t = 0)]
     #[serde(skip)]
@@ -132,8 +136,6 @@ struct Foreign {
     stream_null: u8,
     #[arg(short = 'G', long, hide = true, default_value_t = 0)]
     cudagraph: u32,
-    #[arg(short = 'R', long = "local_register", hide = true, default_value_t = 0)]
-    local_register: u8,
     #[arg(short = 'x', long = "cta_policy", hide = true)]
     cta_policy: Option<String>,
     #[arg(short = 'D', long = "device_implementation", hide = true, default_value_t = 0)]
@@ -231,7 +233,6 @@ impl Flags {
         for (is_given, flag, reason) in [
             (foreign.stream_null > 0, "-y", on_stream),
             (foreign.cudagraph > 0, "-G", on_stream),
-            (foreign.local_register > 0, "-R", "Tutti does not register buffers"),
             (foreign.cta_policy.is_some(), "-x", of_nccl),
             (foreign.device_implementation > 0, "-D", of_nccl),
             (foreign.device_cta_count.is_some(), "-V", of_nccl),

@@ -119,7 +119,8 @@ impl<'a> Sweep<'a> {
         flags.check_applies(test)?;
         let environment = Environment::read(test, ranks, flags.threads() as usize)?;
         let wish = flags.memory_type.map_or(usual_memory, Wish::only);
-        let wish = Wish { first_device: environment.first_device, ..wish };
+        let wish =
+            Wish { first_device: environment.first_device, zero_copy: flags.local_register > 0, ..wish };
         let cases = flags.cases(test, environment.group_of(0).len(), wish.memory)?;
         ensure!(
             !flags.files.has_plot() || cases.iter().any(|case| case.count > 0),

@@ -43,7 +43,7 @@ impl<'a> Table<'a> {
         let lacks_gpu = census.memory_type == MemoryType::Host && sweep.wish.is_optional;
         let why = if lacks_gpu { ", because not every rank has a GPU" } else { "" };
         let program = program_name(&test.to_string());
-        writeln!(out, "# tutti {} {test} on {} memory{why}", env!("CARGO_PKG_VERSION"), census.memory_type)?;
+        writeln!(out, "# tutti {} {test} on {}{why}", env!("CARGO_PKG_VERSION"), census.memory())?;
         writeln!(out, "# Collective test starting: {program}")?;
         write!(
             out,

@@ -1,10 +1,12 @@
 //! One rank's buffers. They may be on a GPU, so they are written and read in pieces, by copying.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use tutti::Team;
 use tutti_component::{Allocation, HostBuffer, Memory, MemoryType, Span};
+use tutti_heap::Heap;
 
 use super::{Census, Refusal, gather, padded, unpadded};
 
@@ -18,15 +20,16 @@ pub struct Buffers {
     pub memory: MemoryType,
     owner: Arc<dyn Memory>,
     piece: HostBuffer,
-    _allocations: [Allocation; 2],
+    /// They free the input and the output when dropped.
+    _allocations: [Box<dyn Any>; 2],
 }
 
 impl Buffers {
     /// Allocates an input and an output of these lengths. All ranks call it.
     pub fn new(world: &Team, census: &Census, lengths: [usize; 2]) -> Result<Self> {
-        let buffers = Self::allocate(world, census.memory_type, census.ranks[world.rank()].device, lengths);
-        // The census has seen to host memory, but only trying tells what fits on a GPU.
-        if census.memory_type != MemoryType::Host {
+        let buffers = Self::allocate(world, census, lengths);
+        // The census has seen to ordinary host memory. For any other, only trying tells what fits.
+        if census.memory_type != MemoryType::Host || census.zero_copy {
             let own = buffers.as_ref().err().map_or(String::new(), |error| format!("{error:#}"));
             let failures = gather(world, &[padded::<512>(own.as_bytes())])?;
             if let Some((member, why)) = census.ranks.iter().zip(failures).find(|(_, why)| why[0] != 0) {
@@ -37,25 +40,24 @@ impl Buffers {
         buffers
     }
 
-    pub(super) fn allocate(
-        world: &Team,
-        memory: MemoryType,
-        device: Option<u32>,
-        lengths: [usize; 2],
-    ) -> Result<Self> {
+    fn allocate(world: &Team, census: &Census, lengths: [usize; 2]) -> Result<Self> {
+        let (memory, device) = (census.memory_type, census.ranks[world.rank()].device);
         let owner = world.raw().devices()?.memory(memory)?.clone();
         device.map_or(Ok(()), |index| owner.use_device(index))?;
-        let allocate = |len: usize| {
-            Allocation::new(&owner, len.saturating_add(PAGE), memory)
-                .with_context(|| format!("a buffer of {len} bytes does not fit in {memory} memory"))
+        let allocate = |len: usize| -> Result<(Span, Box<dyn Any>)> {
+            if census.zero_copy {
+                let block = Heap::of_process().allocate(len)?;
+                return Ok((block.span(), Box::new(block)));
+            }
+            let allocation = Allocation::new(&owner, len.saturating_add(PAGE), memory)
+                .with_context(|| format!("a buffer of {len} bytes does not fit in {memory} memory"))?;
+            // It starts on a page, as a user's large buffers do.
+            let span = allocation.span();
+            Ok((span.slice(span.address().wrapping_neg() % PAGE, len), Box::new(allocation)))
         };
-        let allocations = [allocate(lengths[0])?, allocate(lengths[1])?];
-        // Each starts on a page, as a user's large buffers do.
-        let [input, output] = [0, 1].map(|index| {
-            let span = allocations[index].span();
-            span.slice(span.address().wrapping_neg() % PAGE, lengths[index])
-        });
-        Ok(Self { input, output, memory, owner, piece: HostBuffer::new(PIECE)?, _allocations: allocations })
+        let ((input, first), (output, second)) = (allocate(lengths[0])?, allocate(lengths[1])?);
+        let piece = HostBuffer::new(PIECE)?;
+        Ok(Self { input, output, memory, owner, piece, _allocations: [first, second] })
     }
 
     /// Writes `period` over and over into `span`, a part of these buffers.
@@ -106,14 +108,29 @@ mod tests {
     use tutti::ReduceOp;
 
     use super::*;
-    use crate::rig::{NUMBERS, Pattern, Source};
+    use crate::rig::{NUMBERS, Pattern, Source, Wish};
 
-    fn on_host(len: usize, test: impl Fn(&Buffers) + Sync) {
+    fn with(wish: Wish, lengths: [usize; 2], test: impl Fn(&Buffers) + Sync) {
         let rank = |team| {
-            test(&Buffers::allocate(&team, MemoryType::Host, None, [0, len]).unwrap());
+            test(&Buffers::new(&team, &Census::take(&team, wish, 0).unwrap(), lengths).unwrap());
             Ok(())
         };
         tutti::threads(1, rank).unwrap();
+    }
+
+    fn on_host(len: usize, test: impl Fn(&Buffers) + Sync) {
+        with(Wish::only(MemoryType::Host), [0, len], test);
+    }
+
+    #[test]
+    fn buffers_are_zero_copy_only_on_request() {
+        for zero_copy in [true, false] {
+            with(Wish { zero_copy, ..Wish::only(MemoryType::Host) }, [10, 5000], |buffers| {
+                for span in [buffers.input, buffers.output] {
+                    assert_eq!(Heap::of_process().locate(span).is_some(), zero_copy);
+                }
+            });
+        }
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::{fmt, fs};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use bytemuck::{Pod, Zeroable};
 use serde::Serialize;
 use tutti::Team;
@@ -22,11 +22,12 @@ pub struct Wish {
     pub is_optional: bool,
     /// The GPU of each process's first rank, if not the next one free on its host.
     pub first_device: Option<u32>,
+    pub zero_copy: bool,
 }
 
 impl Wish {
     pub fn only(memory: MemoryType) -> Self {
-        Self { memory, is_optional: false, first_device: None }
+        Self { memory, is_optional: false, first_device: None, zero_copy: false }
     }
 }
 
@@ -61,6 +62,8 @@ impl fmt::Display for Member {
 #[derive(Clone, Serialize)]
 pub struct Census {
     pub memory_type: MemoryType,
+    /// Whether the buffers come from Tutti's allocator.
+    pub zero_copy: bool,
     pub ranks: Vec<Member>,
 }
 
@@ -86,6 +89,11 @@ impl Census {
         let memory_type = if wish.is_optional && lacking.is_some() { MemoryType::Host } else { wish.memory };
         if memory_type == MemoryType::Host {
             check_room(forms)?;
+        } else if wish.zero_copy {
+            bail!(
+                "-R cannot apply: zero-copy buffers are in host memory, and {memory_type} memory needs no \
+                 registering; drop -R, or use --memory-type host"
+            );
         }
         let mut taken = HashMap::new();
         let mut member = |(rank, form): (usize, &Form)| {
@@ -104,7 +112,13 @@ impl Census {
             *next += 1;
             Ok(Member { rank, hostname, pid, device: Some((*next - 1) % gpus) })
         };
-        Ok(Self { memory_type, ranks: forms.iter().enumerate().map(&mut member).collect::<Result<_>>()? })
+        let ranks = forms.iter().enumerate().map(&mut member).collect::<Result<_>>()?;
+        Ok(Self { memory_type, zero_copy: wish.zero_copy, ranks })
+    }
+
+    /// Such as `zero-copy host memory`.
+    pub fn memory(&self) -> String {
+        format!("{}{} memory", if self.zero_copy { "zero-copy " } else { "" }, self.memory_type)
     }
 
     /// Such as `4 ranks on 2 hosts, host memory`.
@@ -114,7 +128,7 @@ impl Census {
         hosts.dedup();
         let counted = |count, thing| format!("{count} {thing}{}", if count == 1 { "" } else { "s" });
         let (ranks, hosts) = (counted(self.ranks.len(), "rank"), counted(hosts.len(), "host"));
-        format!("{ranks} on {hosts}, {} memory", self.memory_type)
+        format!("{ranks} on {hosts}, {}", self.memory())
     }
 }
 

@@ -84,7 +84,8 @@ fn what_cannot_run_is_refused_once_before_any_output() {
         ("hypercube --ranks 3", "not 3"),
         ("allreduce --ranks 3 -g 2", "no multiple"),
         ("allreduce -g 2 -b 1024T -e 1024T -m 1024", "MiB are available"),
-        ("allreduce -R 1", "-R cannot apply: Tutti does not register"),
+        ("allreduce -R 1 --memory-type cuda", "-R cannot apply: zero-copy buffers are in host memory"),
+        ("allreduce -R 3", "3 is not in"),
         ("allreduce -G 4", "-G cannot apply"),
         ("allreduce -y 1", "-y cannot apply"),
         ("allreduce -x 0", "-x cannot apply"),
@@ -140,6 +141,16 @@ fn flags_add_the_columns_and_the_rows_that_they_do_in_nccl_tests() {
     let [least, most, p99] = [9, 10, 11].map(|column| outcome.rows()[0][column].parse::<f64>().unwrap());
     assert!(least <= most && most == p99, "{}", outcome.stdout);
     assert!(["cputime", "i_cv%", "timestamp", "# Memory: "].iter().all(|word| outcome.stdout.contains(word)));
+}
+
+#[test]
+fn registered_buffers_are_zero_copy() {
+    for (value, memory) in [(0, "host"), (1, "zero-copy host"), (2, "zero-copy host")] {
+        let outcome =
+            perf(&format!("allreduce --ranks 3 -b 300K -e 300K -n 1 -m 2 -u 1 -R {value}")).succeeded();
+        assert!(outcome.stdout.contains(&format!("allreduce on {memory} memory\n")), "{}", outcome.stdout);
+        assert_eq!([outcome.rows()[0][8], outcome.rows()[0][12]], ["0"; 2]);
+    }
 }
 
 #[test]

@@ -33,8 +33,7 @@ pub fn assert_titled(path: impl AsRef<Path>) {
 #[test]
 fn json_and_csv_hold_what_the_table_does() {
     let directory = tempfile::tempdir().unwrap();
-    let command =
-        "perf reduce -g 3 -r 1 -b 1K -e 4K -f 4 -n 2 -I 1 --algorithm ring,default -J a.json --output a.CSV";
+    let command = "perf reduce -g 3 -r 1 -b 1K -e 4K -f 4 -n 2 -I 1 -R 2 --algorithm ring,default -J a.json --output a.CSV";
     let outcome = in_directory(directory.path(), command);
     let report = read_json(directory.path().join("a.json"));
     assert_keys(&report, "tutti_version start_time args settings groups cliffs average_bus_bandwidth");
@@ -43,6 +42,7 @@ fn json_and_csv_hold_what_the_table_does() {
     assert_keys(&report["ranks"][2], "rank hostname pid device");
     let about = ["format", "version", "collective", "memory_type", "out_of_bounds"].map(|key| &report[key]);
     assert_eq!(json!(about), json!(["tutti-perf", 1, "reduce", "host", {"count": 0, "okay": true}]));
+    assert_eq!(json!([report["zero_copy"], report["config"]["local_register"]]), json!([true, 2]));
     let first = &report["results"][0];
     let case = ["candidate", "cycle", "size", "count", "type", "redop", "root", "component", "algorithm"];
     assert_eq!(
