@@ -1,19 +1,28 @@
 //! The programs that show `cl/hier` at work on several hosts. Each panics on a wrong result.
 
-use std::{env, fs};
+use std::time::Duration;
+use std::{env, fs, process, thread};
 
 use rustix::process::{Signal, getpid, kill_process};
 use tutti::{InPlace, ReduceOp, Result, Team};
 
 use crate::ranks::{collectives, peak_kib};
 
-/// What this host has sent through `eth0`, headers included, once every rank has got here.
-fn bytes_sent(team: &Team) -> Result<usize> {
+/// The longest frame between the hosts.
+const FRAME: usize = 9014;
+
+/// What this host has sent through `eth0`, headers included, once every rank has got here; and the
+/// most that TCP may have sent twice, as it does when a busy receiver is slow to acknowledge.
+fn bytes_sent(team: &Team) -> Result<[usize; 2]> {
     team.barrier().run()?;
     let table = fs::read_to_string("/proc/self/net/dev").unwrap();
     let (_, counters) = table.split_once("eth0:").unwrap();
     let sent = counters.split_whitespace().nth(8).unwrap().parse().unwrap();
-    team.barrier().run().map(|()| sent)
+    let table = fs::read_to_string("/proc/self/net/snmp").unwrap();
+    let mut rows = table.lines().filter(|row| row.starts_with("Tcp:")).map(str::split_whitespace);
+    let mut counters = rows.next().unwrap().zip(rows.next().unwrap());
+    let resent: usize = counters.find(|&(name, _)| name == "RetransSegs").unwrap().1.parse().unwrap();
+    team.barrier().run().map(|()| [sent, resent * FRAME])
 }
 
 /// On two hosts, each must send the other half of a sum, and in an allreduce half of the result too.
@@ -26,11 +35,11 @@ pub fn fewest_bytes(team: &Team) -> Result<()> {
     team.allreduce(InPlace, &mut all, ReduceOp::Sum).run()?;
     let end = bytes_sent(team)?;
     assert!(all.iter().chain(&own).all(|&sum| sum as usize == team.size()));
-    for (name, sent, fewest) in
-        [("reduce_scatter", middle - start, BYTES / 2), ("allreduce", end - middle, BYTES)]
+    for (name, before, after, fewest) in
+        [("reduce_scatter", start, middle, BYTES / 2), ("allreduce", middle, end, BYTES)]
     {
-        let ratio = sent as f64 / fewest as f64;
-        assert!((1.0..1.05).contains(&ratio), "{name} sent {ratio} times the fewest bytes");
+        let [ratio, resent] = [0, 1].map(|index| (after[index] - before[index]) as f64 / fewest as f64);
+        assert!((1.0..1.05 + resent).contains(&ratio), "{name} sent {ratio} times the fewest bytes");
         if team.rank() == 0 {
             eprintln!("figure: {name} sent {ratio:.4} times the fewest bytes");
         }
@@ -70,7 +79,18 @@ pub fn footprint(team: &Team) -> Result<()> {
     }
     report(team, "after staged calls")?;
     [1, 1000].into_iter().try_for_each(|count| collectives(team, count))?;
-    report(team, "after every collective")
+    report(team, "after every collective")?;
+    leave_together(team);
+    Ok(())
+}
+
+/// A goodbye may be lost when so many ranks leave at once, and a rank that still waits for a slow one
+/// then takes them for dead. The hosts share a `/run` of their own.
+fn leave_together(team: &Team) {
+    fs::create_dir_all(format!("/run/finished/{}", team.rank())).unwrap();
+    while fs::read_dir("/run/finished").unwrap().count() < team.size() {
+        thread::sleep(Duration::from_millis(50));
+    }
 }
 
 /// On three hosts of four, a rank is killed in a call of a team that is uneven and dealt round-robin.
@@ -81,6 +101,8 @@ pub fn death(world: &Team) -> Result<()> {
     }
     let (team, victim) = (world.subset(&members)?, env::var("VICTIM").unwrap().parse().unwrap());
     collectives(&team, 1000)?;
+    let mut pid = [process::id()];
+    team.bcast(&mut pid, victim).run()?;
     // A death may fail a call that others have finished, so the victim waits until all have.
     team.fanin(victim).run()?;
     let request = team.allreduce(InPlace, vec![1u32; 4 << 20], ReduceOp::Sum).start()?;
@@ -88,7 +110,9 @@ pub fn death(world: &Team) -> Result<()> {
         kill_process(getpid(), Signal::KILL).unwrap();
     }
     let error = request.wait().map(drop).expect_err("the victim's data is missing").to_string();
-    assert!(error.contains(&format!("rank {victim} (host")) && error.contains("died"), "{error}");
+    // A broken connection names it by its process, if the watch is slow to tell of the death.
+    let is_named = error.contains(&format!("rank {victim} (host")) && error.contains("died");
+    assert!(is_named || error.contains(&format!("process {} on host", pid[0])), "{error}");
     let survivors = team.shrink()?;
     assert_eq!(survivors.size(), members.len() - 1);
     [1, 10_000].into_iter().try_for_each(|count| collectives(&survivors, count))

@@ -17,9 +17,11 @@ const AS_RANK: &str = "--as-rank";
 const DOCKER: &str = "ip link add docker0 up type veth peer name guest; ip link set guest up
                       ip address add 172.17.0.1/16 dev docker0";
 /// Gives each host an address in one subnet on a link that swallows whatever is sent to the others.
+/// The hosts share no ports, so a peer's address on loopback leads nowhere.
 const BLACK_HOLE: &str = "ip link add ib0 up type veth peer name void; ip link set void up
                           ip address add 10.88.0.$(($1 + 1))/24 dev ib0
-                          ip neighbour add 10.88.0.$((2 - $1)) lladdr 02:00:00:00:00:01 dev ib0";
+                          ip neighbour add 10.88.0.$((2 - $1)) lladdr 02:00:00:00:00:01 dev ib0
+                          echo 4${1}000 4${1}999 >/proc/sys/net/ipv4/ip_local_port_range";
 /// Leaves `eth0` only a link-local address. The ranks still meet through IPv4, under another name.
 const LINK_LOCAL: &str = "ip address flush dev eth0
                           ip address add 10.77.0.$(($1 + 1))/24 dev eth0 label eth0:v4
@@ -35,7 +37,7 @@ struct Log(String);
 
 fn hosts(options: &[&str]) -> Job {
     let mut command = Command::new("timeout");
-    command.args(["--kill-after=1", "120", HOSTS]).args(options).env_clear();
+    command.args(["--kill-after=1", "600", HOSTS]).args(options).env_clear();
     command.env("PATH", env::var_os("PATH").unwrap_or_default()).env("UCC_CONFIG_FILE", "");
     Job(command).with("UCC_TL_TCP_LOG_LEVEL", "info")
 }

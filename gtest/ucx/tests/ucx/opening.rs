@@ -1,6 +1,7 @@
 //! When UCX is opened, and what that leaves alone.
 
-use std::{env, fs};
+use std::time::Duration;
+use std::{env, fs, thread};
 
 use tutti::raw::{Context, Library, Threading};
 use tutti::settings::Config;
@@ -10,11 +11,18 @@ fn is_loaded() -> bool {
     fs::read_to_string("/proc/self/maps").unwrap().contains("libucp.so")
 }
 
-fn caught_signals() -> u64 {
+fn own_status(field: &str) -> String {
     let status = fs::read_to_string("/proc/self/status").unwrap();
-    let mask = status.lines().find_map(|line| line.strip_prefix("SigCgt:")).unwrap();
+    status.lines().find_map(|line| line.strip_prefix(field)).unwrap().trim().into()
+}
+
+fn caught_signals() -> u64 {
     // The C library keeps signals from 32 on for its threads.
-    u64::from_str_radix(mask.trim(), 16).unwrap() & 0x7fff_ffff
+    u64::from_str_radix(&own_status("SigCgt:"), 16).unwrap() & 0x7fff_ffff
+}
+
+fn threads() -> usize {
+    own_status("Threads:").parse().unwrap()
 }
 
 pub fn the_programs_signal_handlers_stay() {
@@ -29,7 +37,10 @@ pub fn it_opens_only_where_it_could_be_chosen() {
         let variables = [("UCC_TL_TCP_IFACE", "lo")].iter().chain(more);
         let config = Config::from_vars(None, variables.map(|&(name, value)| (name.into(), value.into())));
         let library = Library::new(config.clone(), Threading::MULTIPLE).unwrap();
-        let threads = || fs::read_dir("/proc/self/task").unwrap().count();
+        // The kernel counts a thread for a while after it has been joined.
+        while threads() > 1 {
+            thread::sleep(Duration::from_millis(1));
+        }
         let context = Context::create(&library, config, None).unwrap();
         let during = threads();
         context.destroy();

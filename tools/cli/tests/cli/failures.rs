@@ -46,7 +46,12 @@ fn status_names_the_rank_that_holds_up_a_job() {
     let mut job = job.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(job.stderr.take().unwrap()).lines().map(Result::unwrap);
     for pid in lines.by_ref().take(3).collect::<Vec<_>>() {
-        let report = Outcome::of(&mut tutti(&format!("status {pid}"))).succeeded().stdout;
+        // A rank that is slow to answer counts as stopped.
+        let mut outcomes = (0..20).map(|_| Outcome::of(&mut tutti(&format!("status {pid}"))));
+        let is_whole = |Outcome { stdout, stderr, .. }: &Outcome| {
+            [stdout, stderr].iter().all(|text| !text.contains("does not answer"))
+        };
+        let report = outcomes.find(is_whole).expect("some rank never answers").succeeded().stdout;
         for part in [
             "3 ranks, 1 collective",
             "never entered it: rank 0",
