@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use tutti_component::{
     Activity, AlgorithmId, CallName, Capabilities, Collective, Completion, Devices, Error, HostBuffer,
-    MemoryType, Peer, PeerId, Posted, Rank, Result, Settings, Setup, Store, TaskId, TeamId, TeamInfo,
+    MemoryType, Peer, PeerId, Posted, Rank, Result, Settings, Setup, Span, Store, TaskId, TeamId, TeamInfo,
     TeamShape, Transport,
 };
 use tutti_plan::{ALGORITHMS, Params};
@@ -14,6 +14,7 @@ use crate::layout::{Cut, Layout};
 use crate::mailbox::Mailbox;
 use crate::program::{Program, Recipe};
 use crate::scratch::ScratchPool;
+use crate::script::LEND_FROM;
 use crate::task::{Call, Task};
 use crate::tuning::Tuning;
 use crate::{Fingerprint, Header, Link, Pace};
@@ -208,6 +209,12 @@ impl<L: Link> Transport for Engine<L> {
         let is_pulling = can_pull && ALGORITHMS[algorithm as usize].single_copy;
         let mut pace = L::pace(&shape, call, is_pulling);
         pace.window = pace.window.max(self.mailbox.link.min_window().min(Pace::CREDIT));
+        let can_lend = |span: Span| span.len() >= LEND_FROM && self.mailbox.link.can_lend(span);
+        let lendable = [can_lend(call.input.span), can_lend(call.output.span)];
+        if lendable != [false; 2] && !shape.crowded {
+            // A segment that is lent takes no room, and ends only once the peers have read it.
+            pace.window = Pace::CREDIT;
+        }
         let (radix, mut pace) = tuning.adjust(algorithm, call, pace);
         if !is_pulling {
             pace.segment = pace.segment.min(max_message);
@@ -237,6 +244,7 @@ impl<L: Link> Transport for Engine<L> {
                     fingerprint: Fingerprint::default(),
                     has_private_counts: false,
                     final_store: Store::Cached,
+                    lendable,
                     max_message,
                     window: 1,
                     name: CallName::default(),
@@ -256,6 +264,7 @@ impl<L: Link> Transport for Engine<L> {
         bound.fingerprint = Fingerprint::new(call, algorithm);
         bound.has_private_counts = call.kind.has_private_counts();
         bound.final_store = if streams { Store::Streaming } else { Store::Cached };
+        bound.lendable = lendable;
         bound.window = pace.window.min(bound.layout.segments);
         *lane_bytes = (program.slots as usize * bound.layout.piece).next_multiple_of(64);
         *is_resolved = false;

@@ -58,6 +58,8 @@ impl Lane {
             let has_finished = match action.verb {
                 Verb::Send if action.is_overlong => run.send_fragments(action, peers, spans),
                 Verb::Send => run.send(action, peers, spans),
+                Verb::Lend => run.lend(action, peers, spans[0]),
+                Verb::Reclaim => run.reclaim(),
                 Verb::Receive => run.receive(action, peers[0], spans),
                 Verb::Reduce => run.reduce(action, peers, spans, &mut holes[action.peers.clone()]),
                 Verb::Copy => run.copy(action, spans),
@@ -83,9 +85,35 @@ struct Run<'a, L> {
 impl<L: Link> Run<'_, L> {
     #[inline(always)]
     fn send(&mut self, action: &Action, to: &[PeerId], data: &[Span]) -> Result<bool> {
-        let header = action.header.named(&self.call.stamp);
+        let (header, loan) = (action.header.named(&self.call.stamp), self.loan);
+        self.reach(to, |mailbox, to| mailbox.send(to, &header, data, loan))
+    }
+
+    #[inline(never)]
+    fn lend(&mut self, action: &Action, to: &[PeerId], data: Span) -> Result<bool> {
+        let (header, loan) = (action.header.named(&self.call.stamp), self.loan);
+        self.reach(to, |mailbox, to| mailbox.lend(to, &header, data, loan))
+    }
+
+    #[inline(never)]
+    fn reclaim(&mut self) -> Result<bool> {
+        while self.mailbox.link.holds(self.loan)? {
+            if !self.lingers() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Repeats `send` for the peers that it has not reached, for as long as it reaches any.
+    #[inline(always)]
+    fn reach(
+        &mut self,
+        to: &[PeerId],
+        send: impl Fn(&mut Mailbox<L>, &[PeerId]) -> Result<usize>,
+    ) -> Result<bool> {
         while let rest @ [first, ..] = &to[self.cursor.peers_done..] {
-            match self.mailbox.send(rest, &header, data, self.loan).map_err(self.blame(*first))? {
+            match send(self.mailbox, rest).map_err(self.blame(*first))? {
                 0 => return Ok(false),
                 sent if sent == rest.len() => break,
                 sent => self.cursor.peers_done += sent,
@@ -152,8 +180,14 @@ impl<L: Link> Run<'_, L> {
                 Store::Cached => dst.copy_from(src),
             }
         }
-        self.mailbox.release(from, &expected.key, arrival.handle);
+        self.release(from, &expected, arrival.handle)?;
         Ok(true)
+    }
+
+    /// Lets go of a message once it has been read.
+    #[inline(always)]
+    fn release(&mut self, from: PeerId, expected: &Header, handle: u64) -> Result<()> {
+        if self.mailbox.release(from, &expected.key, handle) { Ok(()) } else { gave_up(self.call, from) }
     }
 
     /// The checked message from `from`, if it has arrived.
@@ -195,7 +229,7 @@ impl<L: Link> Run<'_, L> {
             let Some(arrival) = self.find(*peer, &expected, action.len)? else { return Ok(false) };
             sources[hole.position - 1] = arrival.data;
             self.combine(action, *dst, sources)?;
-            self.mailbox.release(*peer, &expected.key, arrival.handle);
+            self.release(*peer, &expected, arrival.handle)?;
             return Ok(true);
         }
         self.reduce_many(action, &expected, from, spans, holes)
@@ -242,7 +276,7 @@ impl<L: Link> Run<'_, L> {
             rest = later;
         }
         for (index, hole) in holes.iter().enumerate() {
-            self.mailbox.release(from[index], &expected.key, hole.handle);
+            self.release(from[index], expected, hole.handle)?;
         }
         Ok(true)
     }
@@ -280,11 +314,18 @@ impl<L: Link> Run<'_, L> {
     #[inline(never)]
     fn pull(&mut self, action: &Action, from: PeerId, dst: Span) -> Result<bool> {
         let expected = action.header.named(&self.call.stamp);
-        let Some(offer) = self.find(from, &expected, size_of::<OfferBody>())? else { return Ok(false) };
+        let Some(offer) = self.mailbox.find(from, &expected.key).map_err(self.blame(from))? else {
+            return Ok(false);
+        };
+        if offer.data.len() != size_of::<OfferBody>() {
+            // The sender lent the data itself.
+            return self.receive(action, from, &[dst]);
+        }
+        self.check(from, &offer, &expected, size_of::<OfferBody>())?;
         let [address, witness, number]: OfferBody = std::array::from_fn(|index| offer.data.word(index));
-        self.mailbox.release(from, &expected.key, offer.handle);
+        self.release(from, &expected, offer.handle)?;
         if self.mailbox.link.pull(from, address, dst, witness).map_err(self.blame(from))? != number {
-            bail!(Failed, "rank {} gave up the call before its data had been read", self.call.rank_of(from));
+            gave_up(self.call, from)?;
         }
         Ok(true)
     }
@@ -307,6 +348,12 @@ impl<L: Link> Run<'_, L> {
             [len, arrival.data.len()],
         )
     }
+}
+
+#[cold]
+#[inline(never)]
+fn gave_up(call: &Call, peer: PeerId) -> Result<()> {
+    bail!(Failed, "rank {} gave up the call before its data had been read", call.rank_of(peer))
 }
 
 #[cold]

@@ -8,6 +8,7 @@
 
 mod defaults;
 mod engine;
+mod hazards;
 mod lane;
 mod layout;
 mod link;

@@ -54,7 +54,7 @@ pub enum Received {
 ///
 /// An error fails the task that met it. Errors say what went wrong; the engine adds the rank.
 pub trait Link: Send + 'static {
-    /// Whether the link can go on using a span after the call that it was passed to.
+    /// Whether the link can go on using a span after the `send` or `receive` that it was passed to.
     const BORROWS: bool;
 
     /// See [`Transport::address`](tutti_component::Transport::address).
@@ -88,6 +88,18 @@ pub trait Link: Send + 'static {
     /// offers the rest again later. If the link keeps reading `data`, it does so under `loan`.
     fn send(&mut self, to: &[PeerId], header: &Header, data: &[Span], loan: Loan) -> Result<usize>;
 
+    /// Whether peers could read `span` where it is.
+    #[inline]
+    fn can_lend(&self, _span: Span) -> bool {
+        false
+    }
+
+    /// Like `send`, but the peers may read `data` where it is. [`holds`](Self::holds) then stays true
+    /// until they have, so the engine lends only what it need not overwrite before that.
+    fn lend(&mut self, to: &[PeerId], header: &Header, data: Span, loan: Loan) -> Result<usize> {
+        self.send(to, header, &[data], loan)
+    }
+
     /// The oldest unreleased message from `from` with this key, if all of it has arrived. It must
     /// be found even behind other messages, as far as the link's room allows.
     fn find(&mut self, from: PeerId, key: &Key) -> Result<Option<Arrival>>;
@@ -101,6 +113,13 @@ pub trait Link: Send + 'static {
 
     /// The oldest unreleased message from `from` with any key, leaving out those being placed.
     fn oldest(&mut self, from: PeerId) -> Result<Option<Arrival>>;
+
+    /// Whether all that has been read of an arrival is what was sent. It may not be if its sender
+    /// lent it and has recalled it since.
+    #[inline(always)]
+    fn is_intact(&mut self, _from: PeerId, _handle: u64) -> bool {
+        true
+    }
 
     /// Ends the loan of an arrival.
     fn release(&mut self, from: PeerId, handle: u64);

@@ -24,6 +24,7 @@ const NO_LOAN: Loan = Loan::MAX;
 struct Stored {
     header: Header,
     data: HostBuffer,
+    is_intact: bool,
 }
 
 #[derive(Default)]
@@ -79,8 +80,24 @@ impl<L: Link> Mailbox<L> {
     /// Like [`Link::send`], but holds back from peers that have asked for a pause.
     #[inline(always)]
     pub fn send(&mut self, to: &[PeerId], header: &Header, data: &[Span], loan: Loan) -> Result<usize> {
+        self.deliver(to, header, |link, to| link.send(to, header, data, loan))
+    }
+
+    /// The same for [`Link::lend`].
+    #[inline(always)]
+    pub fn lend(&mut self, to: &[PeerId], header: &Header, data: Span, loan: Loan) -> Result<usize> {
+        self.deliver(to, header, |link, to| link.lend(to, header, data, loan))
+    }
+
+    #[inline(always)]
+    fn deliver(
+        &mut self,
+        to: &[PeerId],
+        header: &Header,
+        send: impl FnOnce(&mut L, &[PeerId]) -> Result<usize>,
+    ) -> Result<usize> {
         let willing = if self.pausers == 0 { to.len() } else { self.count_willing(to, header.key) };
-        let sent = if willing == 0 { 0 } else { self.link.send(&to[..willing], header, data, loan)? };
+        let sent = if willing == 0 { 0 } else { send(&mut self.link, &to[..willing])? };
         if sent == 0 {
             // A rank that only sends would otherwise never hear that it is too far ahead.
             self.obey(to[0])?;
@@ -125,18 +142,20 @@ impl<L: Link> Mailbox<L> {
         Some(Arrival { header: oldest.header, data: oldest.data.span(), handle: STORED })
     }
 
+    /// Ends the use of an arrival, and says whether it was [intact](Link::is_intact).
     #[inline(always)]
-    pub fn release(&mut self, from: PeerId, key: &Key, handle: u64) {
+    pub fn release(&mut self, from: PeerId, key: &Key, handle: u64) -> bool {
         if handle == STORED {
-            self.discard(from, *key);
-        } else {
-            self.link.release(from, handle);
+            return self.discard(from, *key);
         }
+        let is_intact = self.link.is_intact(from, handle);
+        self.link.release(from, handle);
+        is_intact
     }
 
     #[inline(never)]
-    fn discard(&mut self, from: PeerId, key: Key) {
-        self.unstore(from, key);
+    fn discard(&mut self, from: PeerId, key: Key) -> bool {
+        self.unstore(from, key).is_some_and(|stored| stored.is_intact)
     }
 
     fn store(&mut self, from: PeerId, message: Stored) {
@@ -163,7 +182,8 @@ impl<L: Link> Mailbox<L> {
         } else if !self.abandoned.contains(&arrival.header.key.name()) {
             let data = HostBuffer::new(arrival.data.len())?;
             data.span().copy_from(arrival.data);
-            self.store(from, Stored { header: arrival.header, data });
+            let is_intact = self.link.is_intact(from, arrival.handle);
+            self.store(from, Stored { header: arrival.header, data, is_intact });
         }
         self.link.release(from, arrival.handle);
         Ok(())
@@ -191,7 +211,9 @@ impl<L: Link> Mailbox<L> {
                 data.span().slice(offset, part.len()).copy_from(part);
                 offset + part.len()
             });
-            self.store(from, Stored { header: Header { key: *key, ..fragments[0].header }, data });
+            let header = Header { key: *key, ..fragments[0].header };
+            // Fragments are never lent.
+            self.store(from, Stored { header, data, is_intact: true });
             self.stored.get_mut(&(from, *key)).expect("it was just stored").rotate_right(1);
         }
         Ok(has_all)

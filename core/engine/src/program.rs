@@ -1,9 +1,10 @@
 //! A plan compiled for one way of running it: with flow control, staging or pulling added.
 
-use rustc_hash::{FxHashMap, FxHashSet};
-use tutti_component::{AlgorithmId, Rank};
+use rustc_hash::FxHashSet;
+use tutti_component::{AlgorithmId, CollType, Rank};
 use tutti_plan::{ALGORITHMS, Params, Place, Plan, Source, Step, Storage};
 
+use crate::hazards;
 use crate::layout::{Home, Spot};
 use crate::message::Kind;
 
@@ -45,6 +46,8 @@ pub(crate) struct Instruction {
     pub overwrites_sent: bool,
     /// It writes output that no later instruction touches, which may therefore bypass the cache.
     pub is_last_touch: bool,
+    /// It sends from this buffer of the user's, and what it sends stays as it is until it has been read.
+    pub lendable: Option<Home>,
 }
 
 #[derive(Debug)]
@@ -64,11 +67,11 @@ impl Program {
     pub fn compile(recipe: Recipe) -> Self {
         let algorithm = &ALGORITHMS[recipe.algorithm as usize];
         let plan = algorithm.plan(recipe.params);
-        let in_place = recipe.params.in_place;
+        let is_vector = matches!(algorithm.info.collective, CollType::Allreduce | CollType::Reduce);
+        let annotate = |ops| hazards::annotate(ops, recipe.params.in_place, is_vector);
         let direct = lower(&plan, Staging::default()).0;
         // What is offered must stay as it is until it has been taken.
-        let must_keep =
-            recipe.is_pulling && annotate(direct, in_place).iter().any(|step| step.overwrites_sent);
+        let must_keep = recipe.is_pulling && annotate(direct).iter().any(|step| step.overwrites_sent);
         let staging = Staging {
             sends: recipe.is_staged || must_keep,
             receives: recipe.is_staged,
@@ -85,7 +88,7 @@ impl Program {
             true => (pulling(ops), pulling(again)),
             false => (ops, granted(again, algorithm.info.collective.has_private_counts())),
         };
-        let (short, long) = (annotate(short, in_place), annotate(long, in_place));
+        let (short, long) = (annotate(short), annotate(long));
         Self { short, long, blocks: plan.blocks, bundle: plan.bundle, slots, senders }
     }
 }
@@ -224,52 +227,4 @@ fn pulling(ops: Vec<Op>) -> Vec<Op> {
     }
     pulled.extend(thanks);
     pulled
-}
-
-fn annotate(ops: Vec<Op>, in_place: bool) -> Vec<Instruction> {
-    let memory = |spot: &Spot| match spot.home {
-        Home::Input if in_place => (Home::Output, spot.block),
-        Home::Scratch(slot) | Home::Outbound(slot) => (Home::Scratch(slot), 0),
-        home => (home, spot.block),
-    };
-    let mut last_touch = FxHashMap::default();
-    for (index, op) in ops.iter().enumerate() {
-        last_touch.extend(reads(op).into_iter().chain(writes(op)).map(|spot| (memory(spot), index)));
-    }
-    let mut sent = FxHashSet::default();
-    let annotated = ops.into_iter().enumerate().map(|(index, op)| {
-        let overwrites_sent = writes(&op).iter().any(|spot| sent.contains(&memory(spot)));
-        if overwrites_sent {
-            // The instruction waits for every earlier send.
-            sent.clear();
-        } else if let Op::Send { spots, .. } = &op {
-            sent.extend(spots.iter().map(memory));
-        }
-        // In place, the lines were just read and are in the cache anyway.
-        let is_last = |spot: &Spot| spot.home == Home::Output && last_touch[&memory(spot)] == index;
-        let was_read = |spot: &Spot| reads(&op).iter().any(|read| memory(read) == memory(spot));
-        let is_last_touch = writes(&op).iter().all(is_last) && !writes(&op).first().is_some_and(was_read);
-        Instruction { op, overwrites_sent, is_last_touch }
-    });
-    annotated.collect()
-}
-
-fn writes(op: &Op) -> &[Spot] {
-    match op {
-        Op::Receive { spots: dst, .. } | Op::Reduce { dst, .. } | Op::Copy { dst, .. } => dst,
-        Op::Pull { spot, .. } => std::slice::from_ref(spot),
-        Op::Send { .. } | Op::Offer { .. } | Op::Signal { .. } | Op::Await { .. } => &[],
-    }
-}
-
-fn reads(op: &Op) -> Vec<&Spot> {
-    match op {
-        Op::Send { spots: src, .. } | Op::Copy { src, .. } => src.iter().collect(),
-        Op::Offer { spot, .. } => vec![spot],
-        Op::Reduce { sources, .. } => sources
-            .iter()
-            .flat_map(|source| if let Operand::Local(spots) = source { &spots[..] } else { &[] })
-            .collect(),
-        Op::Receive { .. } | Op::Pull { .. } | Op::Signal { .. } | Op::Await { .. } => Vec::new(),
-    }
 }

@@ -13,15 +13,23 @@ use crate::program::{Instruction, Op, Operand};
 use crate::task::Call;
 use crate::{Header, Pace};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The shortest message that is lent. Below it, the wait for its return costs more than a copy.
+pub(crate) const LEND_FROM: usize = 4 << 10;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Verb {
     /// Sends the spans to the peers.
     Send,
+    /// Lets the peers read the span where it is.
+    Lend,
+    /// Waits until they have read all that was lent.
+    Reclaim,
     /// Stores a peer's message in the spans.
     Receive,
     /// The spans are, for each block, the result and then `width` operands.
     Reduce,
     /// The spans are pairs of destination and source.
+    #[default]
     Copy,
     /// Tells the peers where the span is.
     Offer,
@@ -29,6 +37,7 @@ pub(crate) enum Verb {
     Pull,
 }
 
+#[derive(Default)]
 pub(crate) struct Action {
     pub verb: Verb,
     pub store: Store,
@@ -73,6 +82,9 @@ impl Script {
             if call.layout.segments > Pace::CREDIT { &call.program.long } else { &call.program.short };
         let mut writer = Writer { script: self, call, segment, scratch };
         program.iter().for_each(|instruction| writer.write(instruction));
+        if self.actions.iter().any(|action| action.verb == Verb::Lend) {
+            self.actions.push(Action { verb: Verb::Reclaim, ..Action::default() });
+        }
     }
 }
 
@@ -112,12 +124,10 @@ impl Writer<'_> {
                 (Verb::Copy, Some(Header::default()), 0)
             }
             Op::Offer { to, spot } => {
-                self.script.spans.push(self.piece(*spot));
-                (Verb::Offer, self.message(Kind::Offer, segment, Some(spot), to), 0)
+                (Verb::Offer, self.message(Kind::Offer, segment, Some(spot), to), self.whole(*spot))
             }
             Op::Pull { from, spot } => {
-                self.script.spans.push(self.piece(*spot));
-                (Verb::Pull, self.message(Kind::Offer, segment, Some(spot), &[*from]), 0)
+                (Verb::Pull, self.message(Kind::Offer, segment, Some(spot), &[*from]), self.whole(*spot))
             }
             Op::Signal { to, kind, edge } => {
                 let about = segment + if *kind == Kind::Grant { Pace::CREDIT } else { 0 };
@@ -128,6 +138,12 @@ impl Writer<'_> {
                 (Verb::Receive, self.message(*kind, segment, Some(edge), &[*from]), 0)
             }
         };
+        let is_overlong = len > call.max_message && !matches!(verb, Verb::Offer | Verb::Pull);
+        let is_lent = len >= LEND_FROM
+            && !is_overlong
+            && self.script.spans.len() == first_span + 1
+            && instruction.lendable.is_some_and(|home| call.can_lend(home));
+        let verb = if is_lent { Verb::Lend } else { verb };
         // An action that is left out still has to wait, on behalf of the ones after it.
         let (verb, header, first_span) = match header {
             Some(header) => (verb, header, first_span),
@@ -137,7 +153,7 @@ impl Writer<'_> {
             verb,
             store: if instruction.is_last_touch { call.final_store } else { Store::Cached },
             overwrites_sent: instruction.overwrites_sent,
-            is_overlong: len > call.max_message,
+            is_overlong,
             width,
             divisor,
             header,
@@ -170,6 +186,13 @@ impl Writer<'_> {
         };
         ranks.iter().for_each(|&rank| self.add_peer(rank, 0));
         (segment < segments).then(|| Header::unnamed(segment, kind, fingerprint))
+    }
+
+    /// Lists the piece of `spot`, even if it is empty, and gives its length.
+    fn whole(&mut self, spot: Spot) -> usize {
+        let piece = self.piece(spot);
+        self.script.spans.push(piece);
+        piece.len()
     }
 
     /// Lists the pieces of `spots`, joining neighbours, and gives their length.

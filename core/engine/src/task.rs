@@ -8,7 +8,7 @@ use tutti_component::{
 };
 
 use crate::lane::{Cursor, Lane};
-use crate::layout::Layout;
+use crate::layout::{Home, Layout};
 use crate::mailbox::Mailbox;
 use crate::program::Program;
 use crate::{Fingerprint, Header, Link, Loan};
@@ -29,6 +29,8 @@ pub(crate) struct Call {
     pub fingerprint: Fingerprint,
     pub has_private_counts: bool,
     pub final_store: Store,
+    /// Whether the link can lend the input, and the output.
+    pub lendable: [bool; 2],
     pub max_message: usize,
     /// The segments in flight.
     pub window: usize,
@@ -40,6 +42,10 @@ pub(crate) struct Call {
 }
 
 impl Call {
+    pub fn can_lend(&self, home: Home) -> bool {
+        self.lendable[usize::from(home == Home::Output)]
+    }
+
     #[cold]
     pub fn rank_of(&self, peer: PeerId) -> usize {
         self.peers.iter().position(|&member| member == peer).expect("a task talks only to its team")

@@ -8,6 +8,7 @@ mod range;
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{LazyLock, OnceLock};
 
 use parking_lot::Mutex;
@@ -24,6 +25,8 @@ pub struct Heap {
     file: OnceLock<OwnedFd>,
     /// Made by the first allocation.
     range: OnceLock<Reservation>,
+    /// The length of the file.
+    end: AtomicUsize,
     /// The length of each block in use, by its offset.
     blocks: Mutex<BTreeMap<usize, usize>>,
     /// In a forked child, the child's own.
@@ -42,8 +45,8 @@ impl Heap {
     }
 
     fn new() -> Self {
-        let (file, range, blocks, heir) = Default::default();
-        Self { process: std::process::id(), file, range, blocks, heir }
+        let (file, range, end, blocks, heir) = Default::default();
+        Self { process: std::process::id(), file, range, end, blocks, heir }
     }
 
     /// The file, for peers to map. It never shrinks, so what they have mapped cannot fault.
@@ -58,7 +61,7 @@ impl Heap {
     /// Where `span` lies in the file, if all of it is in this heap.
     #[inline]
     pub fn locate(&self, span: Span) -> Option<usize> {
-        self.range.get()?.offset_of(span)
+        self.range.get()?.offset_of(span).filter(|offset| offset + span.len() <= self.end.load(Relaxed))
     }
 
     /// Allocates `len` zeroed bytes, at the start of a page.
@@ -89,6 +92,7 @@ impl Heap {
                 .and_then(|()| range.map(file, offset, pages))
                 .map_err(|errno| refusal(&errno.to_string()))?;
         blocks.insert(offset, pages);
+        self.end.fetch_max(offset + pages, Relaxed);
         Ok(Block { heap: self, offset, span: span.slice(0, len) })
     }
 

@@ -27,7 +27,7 @@ impl Reservation {
 
     #[inline]
     pub fn offset_of(&self, span: Span) -> Option<usize> {
-        span.address().checked_sub(self.0.address()).filter(|offset| offset + span.len() <= self.0.len())
+        span.address().checked_sub(self.0.address())
     }
 
     /// Puts these pages of `file` at the same offset in the range, which must be vacant there.

@@ -1,4 +1,4 @@
-//! Hands each local peer this context's file, in a datagram on an abstract Unix socket.
+//! Hands each local peer this context's file and its process's heap, in a datagram on an abstract Unix socket.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -47,8 +47,8 @@ pub struct Hello {
 /// A hello from a member of the job.
 pub struct Greeted {
     pub hello: Hello,
-    /// Missing if this process had no descriptor to spare.
-    pub file: Option<OwnedFd>,
+    /// The segment and the heap. They are missing if this process had no descriptors to spare.
+    pub files: Option<[OwnedFd; 2]>,
 }
 
 pub struct Doorway {
@@ -69,8 +69,8 @@ impl Doorway {
     }
 
     /// Sends a hello, unless there is no room for it just now.
-    pub fn send(&self, to: &Address, hello: &Hello, file: BorrowedFd<'_>) -> Result<bool> {
-        let (files, mut space) = ([file], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    pub fn send(&self, to: &Address, hello: &Hello, files: [BorrowedFd<'_>; 2]) -> Result<bool> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut ancillary = SendAncillaryBuffer::new(&mut space);
         ancillary.push(SendAncillaryMessage::ScmRights(&files));
         let body = [IoSlice::new(bytes_of(hello))];
@@ -85,16 +85,16 @@ impl Doorway {
     /// The next datagram, if any: `Some(None)` for one without the secret or from another user, which is dropped.
     pub fn receive(&self) -> Option<Option<Greeted>> {
         let mut hello = Hello::zeroed();
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         let body = &mut [IoSliceMut::new(bytes_of_mut(&mut hello))];
         let len = net::recvmsg(&self.socket, body, &mut ancillary, RecvFlags::CMSG_CLOEXEC).ok()?.bytes;
-        let file = ancillary.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        let files = ancillary.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => Some([files.next()?, files.next()?]),
             _ => None,
         });
         let is_ours = |file| rustix::fs::fstat(file).is_ok_and(|status| status.st_uid == geteuid().as_raw());
         let is_member = len == size_of::<Hello>() && hello.secret == self.address.secret;
-        Some((is_member && file.as_ref().is_none_or(is_ours)).then_some(Greeted { hello, file }))
+        Some((is_member && files.iter().flatten().all(is_ours)).then_some(Greeted { hello, files }))
     }
 }

@@ -2,12 +2,13 @@
 //!
 //! Each context has one segment, which only it writes and its peers map read-only. The segment
 //! holds a ring of cells to each peer, and a pool in which data too long for a cell is staged once
-//! for any number of readers.
+//! for any number of readers. Data in the process's zero-copy heap is not staged: peers read it there.
 
 mod defaults;
 mod handshake;
 mod link;
 mod meeting;
+mod pair;
 mod pool;
 mod ring;
 #[allow(unsafe_code)]

@@ -1,122 +1,21 @@
-//! Messages over the rings. Short data travels in its cell; longer data in a slot of the pool.
+//! Messages over the rings. Short data travels in its cell; longer data in a slot of the pool,
+//! or on loan where it is if that is in the heap.
 
 use tutti_component::{
-    Activity, Capabilities, Collective, HostBuffer, Peer, PeerId, Result, Span, TeamShape, bail, error,
+    Activity, Capabilities, Collective, HostBuffer, Peer, PeerId, Result, Span, TeamShape, error,
 };
 use tutti_engine::{Arrival, Header, Key, Link, Loan, Pace};
 
-use crate::atomic::Ordering::Relaxed;
-use crate::meeting::{Meetings, Theirs};
+use crate::meeting::Meetings;
+use crate::pair::{INLINE_BYTES, Pair};
 use crate::pool::{LARGE_SLOT, Pool};
-use crate::ring::{BODY, Cell, Consumer, Producer};
-use crate::segment::{CELLS, LaneMapping, claim_line};
 use crate::{CAN_PULL, defaults, single_copy};
 
-const HEADER_WORDS: usize = size_of::<Header>() / 8;
-const INLINE_WORDS: usize = BODY - HEADER_WORDS;
-const INLINE_BYTES: usize = INLINE_WORDS * 8;
-
-/// In the place of an offset into the pool: the data is in the lane's reserved slot.
-const IN_RESERVE: u64 = u64::MAX;
-
-/// What a published cell keeps busy.
-#[derive(Clone, Copy)]
-enum Held {
-    Nothing,
-    Slot(u16),
-    Reserve,
-}
-
-/// Both directions between this context and one peer.
-struct Pair {
-    ours: LaneMapping,
-    theirs: Theirs,
-    producer: Producer<CELLS>,
-    consumer: Consumer<CELLS>,
-    /// By cell.
-    held: [Held; CELLS],
-    /// The slots of each class that this peer holds.
-    holdings: [u16; 2],
-    is_reserve_busy: bool,
-}
-
-impl Pair {
-    /// Takes back what the peer has finished with. It costs a cache miss, so it waits for a need.
-    fn reclaim(&mut self, pool: &mut Pool) {
-        let freed = self.producer.reclaim(&self.theirs.lane.lane().finished.0);
-        let holds_any = self.holdings != [0; 2] || self.is_reserve_busy;
-        for position in if holds_any { freed } else { 0..0 } {
-            match std::mem::replace(&mut self.held[position as usize % CELLS], Held::Nothing) {
-                Held::Nothing => {}
-                Held::Slot(slot) => self.holdings[pool.release(slot)] -= 1,
-                Held::Reserve => self.is_reserve_busy = false,
-            }
-        }
-    }
-
-    /// Whether the peer can be sent another cell, with a slot of `class` if that is given.
-    #[inline]
-    fn has_room(&mut self, pool: &mut Pool, class: Option<usize>) -> bool {
-        let fits = |pair: &Self, pool: &Pool| {
-            !pair.producer.is_full() && class.is_none_or(|class| pair.holdings[class] < pool.share(class))
-        };
-        fits(self, pool) || {
-            self.reclaim(pool);
-            fits(self, pool)
-        }
-    }
-
-    /// Sends a cell with `data` inside.
-    #[inline(always)]
-    fn push_inline(&mut self, header: &Header, data: Span) {
-        let head: &[u64; HEADER_WORDS] = bytemuck::cast_ref(header);
-        let (cells, words) = (&self.ours.lane().cells, data.len().div_ceil(8));
-        self.producer.push(cells, data.len() as u32, head, words, |index| data.word(index).to_le());
-        self.claim_next_cell();
-    }
-
-    /// Sends a cell that points to `len` bytes at `offset`.
-    #[inline]
-    fn push_staged(&mut self, header: &Header, len: usize, offset: u64, held: Held) {
-        self.held[self.producer.tail as usize % CELLS] = held;
-        let head: &[u64; HEADER_WORDS] = bytemuck::cast_ref(header);
-        self.producer.push(&self.ours.lane().cells, len as u32, head, 1, |_| offset);
-        self.claim_next_cell();
-    }
-
-    /// The peer will not look at the next cell until its next call, so its line can be had now.
-    #[inline(always)]
-    fn claim_next_cell(&self) {
-        claim_line((&raw const self.ours.lane().cells[self.producer.tail as usize % CELLS]).addr());
-    }
-
-    /// Asks the peer to make room, and returns the number of peers sent to: none.
-    fn refuse(&self) -> usize {
-        let blocked_at = &self.ours.lane().blocked_at.0;
-        if blocked_at.load(Relaxed) != self.producer.tail {
-            blocked_at.store(self.producer.tail, Relaxed);
-        }
-        0
-    }
-
-    #[inline(always)]
-    fn find(&self, is_wanted: impl Fn(&Cell) -> bool) -> Result<Option<Arrival>> {
-        let Theirs { lane, pool, .. } = &self.theirs;
-        let Some((handle, len, cell)) = self.consumer.find(&lane.lane().cells, is_wanted) else {
-            return Ok(None);
-        };
-        let header: [u64; HEADER_WORDS] = std::array::from_fn(|word| cell.body[word].load(Relaxed));
-        let (len, rest) = (len as usize, &cell.body[HEADER_WORDS..]);
-        let data = match rest[0].load(Relaxed) {
-            _ if len <= INLINE_BYTES => lane.lend(rest, len),
-            IN_RESERVE if len <= LARGE_SLOT => lane.reserved_slot().slice(0, len),
-            offset if offset.saturating_add(len as u64) <= pool.span().len() as u64 => {
-                pool.span().slice(offset as usize, len)
-            }
-            _ => bail!(Failed, "its message lies outside its shared memory"),
-        };
-        Ok(Some(Arrival { header: bytemuck::cast(header), data, handle }))
-    }
+/// A cell that points into the heap, and whose reader has not been seen to finish with it.
+struct Lent {
+    loan: Loan,
+    peer: PeerId,
+    position: u64,
 }
 
 pub struct ShmLink {
@@ -125,6 +24,7 @@ pub struct ShmLink {
     /// Made once there is a local peer, and so a need.
     pool: Option<Pool>,
     meetings: Meetings,
+    lent: Vec<Lent>,
     /// Where the parts of a short message are put together.
     joined: HostBuffer,
 }
@@ -147,14 +47,14 @@ impl ShmLink {
     pub fn new(endpoint: u64, tries_single_copy: bool) -> Result<Self> {
         let (meetings, joined) =
             (Meetings::new(endpoint, tries_single_copy)?, HostBuffer::new(INLINE_BYTES)?);
-        Ok(Self { pairs: Vec::new(), pool: None, meetings, joined })
+        Ok(Self { pairs: Vec::new(), pool: None, meetings, lent: Vec::new(), joined })
     }
 
     #[inline(never)]
     fn multicast_inline(&mut self, to: &[PeerId], header: Header, data: Span) -> usize {
         for (sent, &peer) in to.iter().enumerate() {
             match pair(&mut self.pairs, peer) {
-                pair if !pair.producer.is_full() => pair.push_inline(&header, data),
+                pair if !pair.is_full() => pair.push_inline(&header, data),
                 _ => return sent + self.send_slowly(&to[sent..], header, &[data]),
             }
         }
@@ -182,28 +82,19 @@ impl ShmLink {
             pairs
                 .iter_mut()
                 .flatten()
-                .filter(|pair| pair.holdings[class] > 0)
+                .filter(|pair| pair.holds_slots(class))
                 .for_each(|pair| pair.reclaim(pool));
         }
         if let Some((slot, offset, memory)) = pool.take(len, ready) {
             concatenate(memory, data);
-            for &peer in &to[..ready] {
-                let pair = pair(pairs, peer);
-                pair.holdings[class] += 1;
-                pair.push_staged(&header, len, offset, Held::Slot(slot));
-            }
+            to[..ready].iter().for_each(|&peer| pair(pairs, peer).push_staged(&header, len, slot, offset));
             return ready;
         }
 
         // Whoever holds the pool, one message to this peer depends on this peer alone.
         let pair = pair(pairs, to[0]);
         pair.reclaim(pool);
-        if std::mem::replace(&mut pair.is_reserve_busy, true) {
-            return pair.refuse();
-        }
-        concatenate(pair.ours.reserved_slot(), data);
-        pair.push_staged(&header, len, IN_RESERVE, Held::Reserve);
-        1
+        if pair.push_reserved(&header, len, |slot| concatenate(slot, data)) { 1 } else { pair.refuse() }
     }
 }
 
@@ -236,19 +127,7 @@ impl Link for ShmLink {
         let mut outcome = Ok(CAN_PULL);
         for &peer in group {
             match self.meetings.admit(peer) {
-                Some(Ok((ours, theirs))) => {
-                    let (producer, consumer, holdings) = Default::default();
-                    let held = [Held::Nothing; CELLS];
-                    self.pairs[peer as usize] = Some(Pair {
-                        ours,
-                        theirs,
-                        producer,
-                        consumer,
-                        held,
-                        holdings,
-                        is_reserve_busy: false,
-                    });
-                }
+                Some(Ok((ours, theirs))) => self.pairs[peer as usize] = Some(Pair::new(ours, theirs)),
                 Some(Err(error)) => outcome = outcome.and(Err(error)),
                 None => {}
             }
@@ -278,7 +157,7 @@ impl Link for ShmLink {
         };
         if let [peer] = *to
             && let pair = pair(&mut self.pairs, peer)
-            && !pair.producer.is_full()
+            && !pair.is_full()
         {
             pair.push_inline(header, inline);
             return Ok(1);
@@ -286,11 +165,43 @@ impl Link for ShmLink {
         Ok(self.multicast_inline(to, *header, inline))
     }
 
+    #[inline]
+    fn can_lend(&self, span: Span) -> bool {
+        self.meetings.heap.locate(span).is_some()
+    }
+
+    fn lend(&mut self, to: &[PeerId], header: &Header, data: Span, loan: Loan) -> Result<usize> {
+        let offset = self.meetings.heap.locate(data).expect("only the heap is lent");
+        let pool = self.pool.as_mut().expect("there is a peer");
+        for (sent, &peer) in to.iter().enumerate() {
+            let pair = pair(&mut self.pairs, peer);
+            if !pair.has_room(pool, None) {
+                return Ok(sent + pair.refuse());
+            }
+            self.lent.push(Lent { loan, peer, position: pair.push_loan(header, data.len(), offset) });
+        }
+        Ok(to.len())
+    }
+
+    fn holds(&mut self, loan: Loan) -> Result<bool> {
+        while let Some(index) = self.lent.iter().position(|lent| lent.loan == loan) {
+            if !pair(&mut self.pairs, self.lent[index].peer).has_returned(self.lent[index].position) {
+                return Ok(true);
+            }
+            self.lent.swap_remove(index);
+        }
+        Ok(false)
+    }
+
+    fn recall(&mut self, loan: Loan) {
+        for lent in self.lent.extract_if(.., |lent| lent.loan == loan) {
+            pair(&mut self.pairs, lent.peer).recall(lent.position);
+        }
+    }
+
     #[inline(always)]
     fn find(&mut self, from: PeerId, key: &Key) -> Result<Option<Arrival>> {
-        let key: [u64; 3] = bytemuck::cast(*key);
-        let differs = |cell: &Cell, word: usize| cell.body[word].load(Relaxed) ^ key[word];
-        pair(&mut self.pairs, from).find(|cell| differs(cell, 0) | differs(cell, 1) | differs(cell, 2) == 0)
+        pair(&mut self.pairs, from).find(Some(key))
     }
 
     #[inline(always)]
@@ -302,13 +213,17 @@ impl Link for ShmLink {
     }
 
     fn oldest(&mut self, from: PeerId) -> Result<Option<Arrival>> {
-        pair(&mut self.pairs, from).find(|_| true)
+        pair(&mut self.pairs, from).find(None)
+    }
+
+    #[inline(always)]
+    fn is_intact(&mut self, from: PeerId, handle: u64) -> bool {
+        pair(&mut self.pairs, from).is_intact(handle)
     }
 
     #[inline(always)]
     fn release(&mut self, from: PeerId, handle: u64) {
-        let pair = pair(&mut self.pairs, from);
-        pair.consumer.finish(handle, &pair.ours.lane().finished.0);
+        pair(&mut self.pairs, from).release(handle);
     }
 
     fn senders(&mut self, peers: &mut Vec<PeerId>) {
@@ -316,8 +231,7 @@ impl Link for ShmLink {
     }
 
     fn needs_room(&mut self, from: PeerId) -> bool {
-        let pair = pair(&mut self.pairs, from);
-        pair.theirs.lane.lane().blocked_at.0.load(Relaxed) > pair.consumer.head
+        pair(&mut self.pairs, from).needs_room()
     }
 
     fn can_pull(capabilities: Capabilities) -> bool {

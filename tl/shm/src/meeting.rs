@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use tutti_component::{Error, HostBuffer, Peer, PeerId, Result, Span, bail, error};
+use tutti_heap::Heap;
 
 use crate::handshake::{Address, Doorway, Greeted, Hello};
 use crate::pool::Pool;
@@ -21,6 +22,8 @@ const SEND_LIMIT: Duration = Duration::from_secs(60);
 pub struct Theirs {
     pub lane: LaneMapping,
     pub pool: Mapping,
+    /// As much of its zero-copy memory as it has lent so far.
+    pub heap: Mapping,
     /// Its process, if that can be read.
     pub readable: Option<i32>,
 }
@@ -39,6 +42,7 @@ pub struct Meetings {
     probe: HostBuffer,
     doorway: Doorway,
     segment: Segment,
+    pub heap: &'static Heap,
     pool_len: usize,
     /// Local peers that are not connected yet.
     guests: HashMap<PeerId, Guest>,
@@ -58,6 +62,7 @@ impl Meetings {
             probe,
             doorway,
             segment,
+            heap: Heap::of_process(),
             pool_len: 0,
             guests,
             mapped,
@@ -105,7 +110,9 @@ impl Meetings {
                 probe,
                 pid: std::process::id().into(),
             };
-            match self.doorway.send(&guest.address, &hello, self.segment.file()) {
+            let heap = self.heap.file().map_err(|errno| os_error("create shared memory", errno));
+            match heap.and_then(|heap| self.doorway.send(&guest.address, &hello, [self.segment.file(), heap]))
+            {
                 Ok(false) if waited > SEND_LIMIT => {
                     guest.ours = Err(error!(TimedOut, "its Unix socket stays full"))
                 }
@@ -124,8 +131,9 @@ impl Meetings {
         self.guests.values().all(|guest| guest.ours.is_err() || guest.is_greeted && is_answered(guest))
     }
 
-    fn map(&self, Greeted { hello, file }: Greeted) -> Result<Theirs> {
-        let file = file.ok_or_else(|| os_error("receive its shared memory", rustix::io::Errno::MFILE))?;
+    fn map(&self, Greeted { hello, files }: Greeted) -> Result<Theirs> {
+        let [file, heap] =
+            files.ok_or_else(|| os_error("receive its shared memory", rustix::io::Errno::MFILE))?;
         let can_read = |&pid: &i32| {
             let word = single_copy::pull(pid, hello.probe, Span::EMPTY, hello.probe);
             word.inspect_err(|cause| tracing::info!("single copy is off: cannot read process {pid}: {cause}"))
@@ -135,6 +143,7 @@ impl Meetings {
         Ok(Theirs {
             lane: LaneMapping::of_peer(file.as_fd(), hello.lane_offset)?,
             pool: Mapping::of_peer(file.as_fd(), 0, hello.pool_len as usize)?,
+            heap: Mapping::of_heap(heap.as_fd())?,
             readable: Some(hello.pid as i32).filter(|_| self.tries_single_copy).filter(can_read),
         })
     }

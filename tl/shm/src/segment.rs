@@ -9,13 +9,16 @@ use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 use tutti_component::{Error, Result, Span, bail, error};
 
 use crate::pool::LARGE_SLOT;
 use crate::ring::Cell;
 
 pub const CELLS: usize = 64;
+
+/// The bytes by which the mapping of a peer's heap grows.
+const HEAP_STEP: usize = 16 << 20;
 
 /// A word with a pair of cache lines to itself.
 #[repr(C, align(128))]
@@ -29,6 +32,9 @@ pub struct Lane {
     pub finished: Counter,
     /// How many cells this context had published when it last found no room for another.
     pub blocked_at: Counter,
+    /// By cell: one more than the position of the last loan in it that this context has finished with.
+    /// A lender cannot go by `finished`, which an earlier message for another call may hold up.
+    pub returned: [AtomicU64; CELLS],
 }
 
 /// An error from the system, with the limit to raise where there is one.
@@ -53,7 +59,7 @@ pub fn claim_line(address: usize) {
     }
 }
 
-/// A shared mapping, which stays at one address until it is dropped.
+/// A shared mapping, which stays at one address until it is dropped or grown.
 pub struct Mapping {
     start: NonNull<u8>,
     len: usize,
@@ -78,6 +84,22 @@ impl Mapping {
             bail!(Failed, "its shared memory is not what it announced");
         }
         Self::new(file, offset, len, ProtFlags::READ)
+    }
+
+    /// Maps the start of a peer's heap. The mapping keeps the file, so that it can [`grow`](Self::grow).
+    pub fn of_heap(file: BorrowedFd<'_>) -> Result<Self> {
+        Self::new(file, 0, rustix::param::page_size(), ProtFlags::READ)
+    }
+
+    /// Maps at least `len` bytes, perhaps elsewhere, which ends the loan of every span of it.
+    #[cold]
+    pub fn grow(&mut self, len: usize) -> Result<()> {
+        let len = len.next_multiple_of(HEAP_STEP);
+        // SAFETY: the range is this mapping, and its spans are no longer used.
+        let start = unsafe { mm::mremap(self.start.as_ptr().cast(), self.len, len, MremapFlags::MAYMOVE) };
+        let start = start.map_err(|errno| os_error("map its zero-copy memory", errno))?;
+        (self.start, self.len) = (NonNull::new(start.cast()).expect("a mapping is never at 0"), len);
+        Ok(())
     }
 
     /// Lends the whole mapping until it is dropped.

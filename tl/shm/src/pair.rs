@@ -1,0 +1,227 @@
+//! Both directions between this context and one peer, and what a cell holds.
+//!
+//! A cell has a header, and then the data or its place: in the pool, in the lane's reserved slot,
+//! or on loan in the heap. A loan's place is followed by a word that the lender sets to recall it.
+
+use tutti_component::{Result, Span, bail};
+use tutti_engine::{Arrival, Header, Key};
+
+use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use crate::atomic::fence;
+use crate::meeting::Theirs;
+use crate::pool::{LARGE_SLOT, Pool};
+use crate::ring::{BODY, Cell, Consumer, Producer};
+use crate::segment::{CELLS, LaneMapping, claim_line};
+
+const HEADER_WORDS: usize = size_of::<Header>() / 8;
+const INLINE_WORDS: usize = BODY - HEADER_WORDS;
+pub const INLINE_BYTES: usize = INLINE_WORDS * 8;
+
+/// In the place of an offset into the pool: the data is in the lane's reserved slot.
+const IN_RESERVE: u64 = u64::MAX;
+/// Added to an offset into the heap, and to the position of such a cell in an arrival's handle.
+const ON_LOAN: u64 = 1 << 62;
+/// The word of a loan's cell that says that it has been recalled.
+const RECALLED: usize = HEADER_WORDS + 1;
+
+/// What a published cell keeps busy.
+#[derive(Clone, Copy)]
+enum Held {
+    Nothing,
+    Slot(u16),
+    Reserve,
+}
+
+pub struct Pair {
+    ours: LaneMapping,
+    pub theirs: Theirs,
+    producer: Producer<CELLS>,
+    consumer: Consumer<CELLS>,
+    /// By cell.
+    held: [Held; CELLS],
+    /// The slots of each class that this peer holds.
+    holdings: [u16; 2],
+    is_reserve_busy: bool,
+}
+
+impl Pair {
+    pub fn new(ours: LaneMapping, theirs: Theirs) -> Self {
+        let (producer, consumer, holdings) = Default::default();
+        Self {
+            ours,
+            theirs,
+            producer,
+            consumer,
+            held: [Held::Nothing; CELLS],
+            holdings,
+            is_reserve_busy: false,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_full(&self) -> bool {
+        self.producer.is_full()
+    }
+
+    pub fn holds_slots(&self, class: usize) -> bool {
+        self.holdings[class] > 0
+    }
+
+    /// Takes back what the peer has finished with. It costs a cache miss, so it waits for a need.
+    pub fn reclaim(&mut self, pool: &mut Pool) {
+        let freed = self.producer.reclaim(&self.theirs.lane.lane().finished.0);
+        let holds_any = self.holdings != [0; 2] || self.is_reserve_busy;
+        for position in if holds_any { freed } else { 0..0 } {
+            match std::mem::replace(&mut self.held[position as usize % CELLS], Held::Nothing) {
+                Held::Nothing => {}
+                Held::Slot(slot) => self.holdings[pool.release(slot)] -= 1,
+                Held::Reserve => self.is_reserve_busy = false,
+            }
+        }
+    }
+
+    /// Whether the peer can be sent another cell, with a slot of `class` if that is given.
+    #[inline]
+    pub fn has_room(&mut self, pool: &mut Pool, class: Option<usize>) -> bool {
+        let fits = |pair: &Self, pool: &Pool| {
+            !pair.producer.is_full() && class.is_none_or(|class| pair.holdings[class] < pool.share(class))
+        };
+        fits(self, pool) || {
+            self.reclaim(pool);
+            fits(self, pool)
+        }
+    }
+
+    /// Sends a cell with `data` inside.
+    #[inline(always)]
+    pub fn push_inline(&mut self, header: &Header, data: Span) {
+        let head: &[u64; HEADER_WORDS] = bytemuck::cast_ref(header);
+        let (cells, words) = (&self.ours.lane().cells, data.len().div_ceil(8));
+        self.producer.push(cells, data.len() as u32, head, words, |index| data.word(index).to_le());
+        self.claim_next_cell();
+    }
+
+    /// Sends a cell that points to `len` bytes in a slot of the pool.
+    #[inline]
+    pub fn push_staged(&mut self, header: &Header, len: usize, slot: u16, offset: u64) {
+        self.holdings[Pool::class_for(len)] += 1;
+        self.push_place(header, len, offset, Held::Slot(slot));
+    }
+
+    /// Sends `len` bytes that `fill` puts in the reserved slot, unless that is busy.
+    pub fn push_reserved(&mut self, header: &Header, len: usize, fill: impl FnOnce(Span)) -> bool {
+        let is_free = !std::mem::replace(&mut self.is_reserve_busy, true);
+        if is_free {
+            fill(self.ours.reserved_slot());
+            self.push_place(header, len, IN_RESERVE, Held::Reserve);
+        }
+        is_free
+    }
+
+    /// Lends `len` bytes at `offset` in the heap, and gives the position of their cell.
+    #[inline]
+    pub fn push_loan(&mut self, header: &Header, len: usize, offset: usize) -> u64 {
+        self.push_place(header, len, ON_LOAN + offset as u64, Held::Nothing);
+        self.producer.tail - 1
+    }
+
+    #[inline]
+    fn push_place(&mut self, header: &Header, len: usize, place: u64, held: Held) {
+        self.held[self.producer.tail as usize % CELLS] = held;
+        let head: &[u64; HEADER_WORDS] = bytemuck::cast_ref(header);
+        self.producer.push(&self.ours.lane().cells, len as u32, head, 2, |word| [place, 0][word]);
+        self.claim_next_cell();
+    }
+
+    /// Whether the peer has finished with the loan at `position`.
+    #[inline]
+    pub fn has_returned(&self, position: u64) -> bool {
+        let has_returned =
+            self.theirs.lane.lane().returned[position as usize % CELLS].load(Relaxed) > position;
+        fence(Acquire);
+        has_returned
+    }
+
+    /// Marks a loan as void. The peer sees the mark if it has seen any later write to that memory.
+    pub fn recall(&self, position: u64) {
+        // A cell that has come back may hold another message by now.
+        if position >= self.producer.reclaimed {
+            self.ours.lane().cells[position as usize % CELLS].body[RECALLED].store(1, Relaxed);
+            // The owner may go on with streaming stores, which only a full fence orders.
+            fence(SeqCst);
+        }
+    }
+
+    /// The peer will not look at the next cell until its next call, so its line can be had now.
+    #[inline(always)]
+    fn claim_next_cell(&self) {
+        claim_line((&raw const self.ours.lane().cells[self.producer.tail as usize % CELLS]).addr());
+    }
+
+    /// Asks the peer to make room, and returns the number of peers sent to: none.
+    pub fn refuse(&self) -> usize {
+        let blocked_at = &self.ours.lane().blocked_at.0;
+        if blocked_at.load(Relaxed) != self.producer.tail {
+            blocked_at.store(self.producer.tail, Relaxed);
+        }
+        0
+    }
+
+    /// Whether the peer has found no room for a message since the oldest that is unfinished here.
+    pub fn needs_room(&self) -> bool {
+        self.theirs.lane.lane().blocked_at.0.load(Relaxed) > self.consumer.head
+    }
+
+    /// The oldest unfinished message, of those with `key` if that is given.
+    #[inline(always)]
+    pub fn find(&mut self, key: Option<&Key>) -> Result<Option<Arrival>> {
+        let has_key = |cell: &Cell, key: &Key| {
+            let key: [u64; 3] = bytemuck::cast(*key);
+            let differs = |word: usize| cell.body[word].load(Relaxed) ^ key[word];
+            differs(0) | differs(1) | differs(2) == 0
+        };
+        let Theirs { lane, pool, heap, .. } = &mut self.theirs;
+        let is_wanted = |cell: &Cell| key.is_none_or(|key| has_key(cell, key));
+        let Some((mut handle, len, cell)) = self.consumer.find(&lane.lane().cells, is_wanted) else {
+            return Ok(None);
+        };
+        let header: [u64; HEADER_WORDS] = std::array::from_fn(|word| cell.body[word].load(Relaxed));
+        let (len, rest) = (len as usize, &cell.body[HEADER_WORDS..]);
+        let data = match rest[0].load(Relaxed) {
+            _ if len <= INLINE_BYTES => lane.lend(rest, len),
+            offset if offset.saturating_add(len as u64) <= pool.span().len() as u64 => {
+                pool.span().slice(offset as usize, len)
+            }
+            IN_RESERVE if len <= LARGE_SLOT => lane.reserved_slot().slice(0, len),
+            place if place / ON_LOAN == 1 => {
+                let offset = (place - ON_LOAN) as usize;
+                if offset + len > heap.span().len() {
+                    heap.grow(offset + len)?;
+                }
+                handle += ON_LOAN;
+                heap.span().slice(offset, len)
+            }
+            _ => bail!(Failed, "its message lies outside its shared memory"),
+        };
+        Ok(Some(Arrival { header: bytemuck::cast(header), data, handle }))
+    }
+
+    /// Whether what has been read of a message was not on a loan that has been recalled.
+    #[inline(always)]
+    pub fn is_intact(&self, handle: u64) -> bool {
+        handle < ON_LOAN || {
+            fence(Acquire);
+            self.theirs.lane.lane().cells[handle as usize % CELLS].body[RECALLED].load(Relaxed) == 0
+        }
+    }
+
+    /// Finishes with a message that `find` gave.
+    #[inline(always)]
+    pub fn release(&mut self, handle: u64) {
+        let (lane, position) = (self.ours.lane(), handle % ON_LOAN);
+        if handle >= ON_LOAN {
+            lane.returned[position as usize % CELLS].store(position + 1, Release);
+        }
+        self.consumer.finish(position, &lane.finished.0);
+    }
+}
