@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod caches;
 mod defaults;
 mod engine;
 mod hazards;
@@ -20,6 +21,7 @@ mod script;
 mod task;
 mod tuning;
 
+pub use caches::Caches;
 pub use defaults::{Switch, manifest, network_offers, network_switches, offers};
 pub use engine::Engine;
 pub use link::{Arrival, Link, Loan, Pace, Received};

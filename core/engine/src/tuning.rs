@@ -8,7 +8,7 @@ use tutti_component::{
 };
 use tutti_plan::{ALGORITHMS, Algorithm};
 
-use crate::Pace;
+use crate::{Caches, Pace};
 
 const RADIX: SettingType = SettingType::Ranged { min: 0, max: 1 << 16 };
 
@@ -123,7 +123,7 @@ impl Tuning {
             segment: number(&SEGMENT_SIZE),
             window: number(&WINDOW),
             stream_from: number(&STREAM_FROM),
-            cache_bytes: last_level_cache(),
+            cache_bytes: Caches::get().shared,
             radix: settings.ranged(&KN_RADIX),
             rows: ALGORITHMS.iter().map(of_row).collect(),
             paces: settings.text(&PACES).split(',').filter_map(RowPace::parse).collect(),
@@ -173,16 +173,6 @@ impl Tuning {
         let on_node = (call.input.span.len() + output).saturating_mul(shape.max_per_node as usize);
         self.stream_from.map_or(on_node > self.cache_bytes, |from| output >= from)
     }
-}
-
-/// The size of the first processor's last-level cache, or a usual one if the kernel does not tell.
-fn last_level_cache() -> usize {
-    let size = |index| {
-        let text =
-            std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{index}/size")).ok()?;
-        Some(text.trim().strip_suffix('K')?.parse::<usize>().ok()? << 10)
-    };
-    (0..5).filter_map(size).max().unwrap_or(32 << 20)
 }
 
 #[cfg(test)]

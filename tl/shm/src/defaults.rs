@@ -10,7 +10,8 @@ use tutti_component::{CollType, Collective, Offer, TeamShape};
 use tutti_engine::{Pace, Switch};
 
 use crate::SCORE;
-use crate::pool::LARGE_SLOT;
+use crate::pool::SLOT;
+use crate::single_copy::BEATS_STAGING;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -27,6 +28,8 @@ fn switches(collective: CollType, shape: &TeamShape, can_pull: bool) -> Vec<Swit
     let (is_pair, is_wide) = (ranks <= 2, ranks > 16 && !is_crowded);
     // The kernel's copy saves one of two, but is slower, and costs a round trip and a system call.
     let single_copy = |block: usize| (if can_pull { ranks * block } else { NEVER }, "single_copy");
+    // Where all ranks are busy either way, only the cost of a copy counts.
+    let saved_copy = |block: usize| if *BEATS_STAGING { single_copy(block) } else { (NEVER, "linear") };
     match collective {
         Allreduce if is_pair => vec![(0, "one_shot")],
         Allreduce if is_wide => vec![(0, "gathered"), (128, "star"), (4 * KIB, "two_shot")],
@@ -43,12 +46,12 @@ fn switches(collective: CollType, shape: &TeamShape, can_pull: bool) -> Vec<Swit
         // With more readers, staging a block once is the smaller part of the work. Far beyond the
         // caches it wins again, because the kernel's copy does not stream.
         Allgather | Allgatherv if is_pair => {
-            vec![(0, "linear"), single_copy(64 * KIB), (16 * MIB, "linear")]
+            vec![(0, "linear"), saved_copy(64 * KIB), (16 * MIB, "linear")]
         }
         Allgather | Allgatherv if is_wide => vec![(0, "bruck"), (ranks * 64, "linear")],
         Alltoall if is_wide => vec![(0, "bruck"), (ranks * 32, "linear"), single_copy(32 * KIB)],
-        Alltoall if is_pair && !is_crowded => vec![(0, "linear"), single_copy(64 * KIB)],
-        Alltoall if !is_crowded => vec![(0, "linear"), single_copy(128 * KIB)],
+        Alltoall if is_pair && !is_crowded => vec![(0, "linear"), saved_copy(64 * KIB)],
+        Alltoall if !is_crowded => vec![(0, "linear"), saved_copy(128 * KIB)],
         // Receivers copy side by side, where the root would stage for each in turn.
         Scatter if is_wide => vec![(0, "knomial"), (ranks * 64, "linear"), single_copy(16 * KIB)],
         Scatter if !is_pair => vec![(0, "linear"), single_copy(32 * KIB)],
@@ -66,16 +69,16 @@ pub fn pace(shape: &TeamShape, call: &Collective<'_>, is_pulling: bool) -> Pace 
     let (segment, window) = match call.kind {
         // In place, an alltoall keeps a copy of one segment for each peer.
         _ if is_pulling && shape.size == 2 => (MIB, 2),
-        _ if is_pulling => ((512 * KIB / shape.size as usize).max(LARGE_SLOT), 2),
+        _ if is_pulling => ((512 * KIB / shape.size as usize).max(SLOT), 2),
         // Ranks that share a core share its cache, and each has a slot in flight to every other.
-        Allreduce | Reduce if shape.crowded && call.bytes >= 64 * KIB => (LARGE_SLOT / 2, 2),
+        Allreduce | Reduce if shape.crowded && call.bytes >= 64 * KIB => (SLOT / 2, 2),
         // Each turn on a core should get as much done as it can.
-        _ if shape.crowded => (LARGE_SLOT, 4),
+        _ if shape.crowded => (SLOT, 4),
         // Data flows one way, so the receiver idles until the first segment is staged.
-        Bcast | Reduce if call.bytes <= LARGE_SLOT => (8 * KIB, 2),
+        Bcast | Reduce if call.bytes <= SLOT => (8 * KIB, 2),
         // Waits for memory are uneven, and a longer lead rides them out.
-        _ if shape.size == 2 && call.bytes > 8 * MIB => (LARGE_SLOT, 4),
-        _ => (LARGE_SLOT, 2),
+        _ if shape.size == 2 && call.bytes > 8 * MIB => (SLOT, 4),
+        _ => (SLOT, 2),
     };
     // The pool holds a few segments for each peer only up to this many.
     Pace { segment, window: if shape.size <= 64 { window } else { 1 } }

@@ -6,6 +6,8 @@
 
 mod defaults;
 mod handshake;
+#[allow(unsafe_code)]
+mod lines;
 mod link;
 mod meeting;
 mod pair;
@@ -15,6 +17,7 @@ mod ring;
 mod segment;
 #[allow(unsafe_code)]
 mod single_copy;
+mod stores;
 
 // The ring takes its atomics from here so that its model check can substitute loom's.
 use std::sync::atomic;
@@ -53,6 +56,6 @@ impl TransportLayer for Shm {
     }
 
     fn open(&self, setup: &Setup<'_>) -> Result<Box<dyn Transport>> {
-        Ok(Engine::open(link::ShmLink::new(setup.endpoint, setup.settings.flag(&SINGLE_COPY))?, setup))
+        Ok(Engine::open(link::ShmLink::new(setup, setup.settings.flag(&SINGLE_COPY))?, setup))
     }
 }

@@ -1,14 +1,18 @@
 //! Messages over the rings. Short data travels in its cell; longer data in a slot of the pool,
 //! or on loan where it is if that is in the heap.
 
+use std::sync::Arc;
+
 use tutti_component::{
-    Activity, Capabilities, Collective, HostBuffer, Peer, PeerId, Result, Span, TeamShape, error,
+    Activity, Capabilities, Collective, Executor, HostBuffer, MemoryType, Peer, PeerId, Result, Setup, Span,
+    TeamShape, error,
 };
 use tutti_engine::{Arrival, Header, Key, Link, Loan, Pace};
 
 use crate::meeting::Meetings;
 use crate::pair::{INLINE_BYTES, Pair};
-use crate::pool::{LARGE_SLOT, Pool};
+use crate::pool::{Pool, SLOT};
+use crate::stores::Stores;
 use crate::{CAN_PULL, defaults, single_copy};
 
 /// A cell that points into the heap, and whose reader has not been seen to finish with it.
@@ -24,6 +28,7 @@ pub struct ShmLink {
     /// Made once there is a local peer, and so a need.
     pool: Option<Pool>,
     meetings: Meetings,
+    executor: Arc<dyn Executor>,
     lent: Vec<Lent>,
     /// Where the parts of a short message are put together.
     joined: HostBuffer,
@@ -34,20 +39,12 @@ fn pair(pairs: &mut [Option<Pair>], peer: PeerId) -> &mut Pair {
     pairs[peer as usize].as_mut().expect("the ranks of a team on one node are connected")
 }
 
-#[inline]
-fn concatenate(dst: Span, parts: &[Span]) {
-    let mut offset = 0;
-    for &part in parts {
-        dst.slice(offset, part.len()).copy_from(part);
-        offset += part.len();
-    }
-}
-
 impl ShmLink {
-    pub fn new(endpoint: u64, tries_single_copy: bool) -> Result<Self> {
+    pub fn new(setup: &Setup<'_>, tries_single_copy: bool) -> Result<Self> {
         let (meetings, joined) =
-            (Meetings::new(endpoint, tries_single_copy)?, HostBuffer::new(INLINE_BYTES)?);
-        Ok(Self { pairs: Vec::new(), pool: None, meetings, lent: Vec::new(), joined })
+            (Meetings::new(setup.endpoint, tries_single_copy)?, HostBuffer::new(INLINE_BYTES)?);
+        let executor = setup.devices.executor(MemoryType::Host)?.clone();
+        Ok(Self { executor, pairs: Vec::new(), pool: None, meetings, lent: Vec::new(), joined })
     }
 
     #[inline(never)]
@@ -66,35 +63,36 @@ impl ShmLink {
     fn send_slowly(&mut self, to: &[PeerId], header: Header, data: &[Span]) -> usize {
         let (pairs, pool) = (&mut self.pairs[..], self.pool.as_mut().expect("there is a peer"));
         let len = data.iter().map(|part| part.len()).sum();
-        let class = (len > INLINE_BYTES).then(|| Pool::class_for(len));
-        let ready = to.iter().take_while(|&&peer| pair(pairs, peer).has_room(pool, class)).count();
+        let is_staged = len > INLINE_BYTES;
+        let ready = to.iter().take_while(|&&peer| pair(pairs, peer).has_room(pool, is_staged)).count();
         if ready == 0 {
             return pair(pairs, to[0]).refuse();
         }
-        let Some(class) = class else {
+        if !is_staged {
             let joined = self.joined.span().slice(0, len);
-            concatenate(joined, data);
+            pool.stores.fill(joined, data);
             to[..ready].iter().for_each(|&peer| pair(pairs, peer).push_inline(&header, joined));
             return ready;
-        };
-
-        if !pool.has_free(class) {
-            pairs
-                .iter_mut()
-                .flatten()
-                .filter(|pair| pair.holds_slots(class))
-                .for_each(|pair| pair.reclaim(pool));
         }
-        if let Some((slot, offset, memory)) = pool.take(len, ready) {
-            concatenate(memory, data);
-            to[..ready].iter().for_each(|&peer| pair(pairs, peer).push_staged(&header, len, slot, offset));
+
+        if !pool.is_next_free(len) {
+            pairs.iter_mut().flatten().filter(|pair| pair.holds_slots()).for_each(|pair| pair.reclaim(pool));
+        }
+        if let Some((slot, offset)) = pool.stage(data, len) {
+            to[..ready]
+                .iter()
+                .for_each(|&peer| pair(pairs, peer).push_staged(pool, &header, len, slot, offset));
             return ready;
         }
 
         // Whoever holds the pool, one message to this peer depends on this peer alone.
         let pair = pair(pairs, to[0]);
         pair.reclaim(pool);
-        if pair.push_reserved(&header, len, |slot| concatenate(slot, data)) { 1 } else { pair.refuse() }
+        if pair.push_reserved(&header, len, |slot| pool.stores.fill(slot.slice(0, len), data)) {
+            1
+        } else {
+            pair.refuse()
+        }
     }
 }
 
@@ -113,7 +111,10 @@ impl Link for ShmLink {
         let strangers: Vec<_> = group.iter().filter(is_new).collect();
         let mut pool = Ok(());
         if self.pool.is_none() && !strangers.is_empty() {
-            pool = self.meetings.make_pool(strangers.len() + 1).map(|pool| self.pool = Some(pool));
+            pool = self
+                .meetings
+                .make_pool(strangers.len() + 1, Stores::new(self.executor.clone()))
+                .map(|pool| self.pool = Some(pool));
         }
         strangers.into_iter().try_for_each(|peer| self.meetings.invite(peer, pool.as_ref().copied()))
     }
@@ -140,7 +141,7 @@ impl Link for ShmLink {
 
     #[inline]
     fn max_message(&self) -> usize {
-        LARGE_SLOT
+        SLOT
     }
 
     #[inline]
@@ -175,7 +176,7 @@ impl Link for ShmLink {
         let pool = self.pool.as_mut().expect("there is a peer");
         for (sent, &peer) in to.iter().enumerate() {
             let pair = pair(&mut self.pairs, peer);
-            if !pair.has_room(pool, None) {
+            if !pair.has_room(pool, false) {
                 return Ok(sent + pair.refuse());
             }
             self.lent.push(Lent { loan, peer, position: pair.push_loan(header, data.len(), offset) });

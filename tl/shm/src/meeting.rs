@@ -11,6 +11,7 @@ use crate::handshake::{Address, Doorway, Greeted, Hello};
 use crate::pool::Pool;
 use crate::segment::{LaneMapping, Mapping, Segment, os_error};
 use crate::single_copy;
+use crate::stores::Stores;
 
 /// How long to wait for hellos before going on to the barrier. A peer that cannot send one is
 /// found out after it; waiting first only guards against a client whose barrier blocks.
@@ -75,8 +76,8 @@ impl Meetings {
     }
 
     /// Must come before the first `invite`.
-    pub fn make_pool(&mut self, ranks: usize) -> Result<Pool> {
-        Pool::new(&mut self.segment, ranks).inspect(|pool| self.pool_len = pool.len())
+    pub fn make_pool(&mut self, ranks: usize, stores: Stores) -> Result<Pool> {
+        Pool::new(&mut self.segment, ranks, stores).inspect(|pool| self.pool_len = pool.len())
     }
 
     /// Starts to meet `peer`. A failure waits until `admit`, so that polling goes on and no peer

@@ -1,17 +1,18 @@
 //! Both directions between this context and one peer, and what a cell holds.
 //!
 //! A cell has a header, and then the data or its place: in the pool, in the lane's reserved slot,
-//! or on loan in the heap. A loan's place is followed by a word that the lender sets to recall it.
+//! or on loan in the heap. A flag follows the place.
 
 use tutti_component::{Result, Span, bail};
 use tutti_engine::{Arrival, Header, Key};
 
 use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::atomic::fence;
+use crate::lines;
 use crate::meeting::Theirs;
-use crate::pool::{LARGE_SLOT, Pool};
+use crate::pool::{Pool, SLOT};
 use crate::ring::{BODY, Cell, Consumer, Producer};
-use crate::segment::{CELLS, LaneMapping, claim_line};
+use crate::segment::{CELLS, LaneMapping};
 
 const HEADER_WORDS: usize = size_of::<Header>() / 8;
 const INLINE_WORDS: usize = BODY - HEADER_WORDS;
@@ -21,11 +22,11 @@ pub const INLINE_BYTES: usize = INLINE_WORDS * 8;
 const IN_RESERVE: u64 = u64::MAX;
 /// Added to an offset into the heap, and to the position of such a cell in an arrival's handle.
 const ON_LOAN: u64 = 1 << 62;
-/// The word of a loan's cell that says that it has been recalled.
-const RECALLED: usize = HEADER_WORDS + 1;
+/// The word after a place: whether a loan has been recalled, or staged data is in no cache.
+const FLAG: usize = HEADER_WORDS + 1;
 
 /// What a published cell keeps busy.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Held {
     Nothing,
     Slot(u16),
@@ -39,8 +40,10 @@ pub struct Pair {
     consumer: Consumer<CELLS>,
     /// By cell.
     held: [Held; CELLS],
-    /// The slots of each class that this peer holds.
-    holdings: [u16; 2],
+    /// The number of slots that this peer holds.
+    holdings: usize,
+    /// The cell of the last message that went through the pool.
+    last_staged: usize,
     is_reserve_busy: bool,
 }
 
@@ -54,6 +57,7 @@ impl Pair {
             consumer,
             held: [Held::Nothing; CELLS],
             holdings,
+            last_staged: 0,
             is_reserve_busy: false,
         }
     }
@@ -63,28 +67,31 @@ impl Pair {
         self.producer.is_full()
     }
 
-    pub fn holds_slots(&self, class: usize) -> bool {
-        self.holdings[class] > 0
+    pub fn holds_slots(&self) -> bool {
+        self.holdings > 0
     }
 
     /// Takes back what the peer has finished with. It costs a cache miss, so it waits for a need.
     pub fn reclaim(&mut self, pool: &mut Pool) {
         let freed = self.producer.reclaim(&self.theirs.lane.lane().finished.0);
-        let holds_any = self.holdings != [0; 2] || self.is_reserve_busy;
+        let holds_any = self.holds_slots() || self.is_reserve_busy;
         for position in if holds_any { freed } else { 0..0 } {
             match std::mem::replace(&mut self.held[position as usize % CELLS], Held::Nothing) {
                 Held::Nothing => {}
-                Held::Slot(slot) => self.holdings[pool.release(slot)] -= 1,
+                Held::Slot(slot) => {
+                    pool.release(slot);
+                    self.holdings -= 1;
+                }
                 Held::Reserve => self.is_reserve_busy = false,
             }
         }
     }
 
-    /// Whether the peer can be sent another cell, with a slot of `class` if that is given.
+    /// Whether the peer can be sent another cell, and a place in the pool if it `is_staged`.
     #[inline]
-    pub fn has_room(&mut self, pool: &mut Pool, class: Option<usize>) -> bool {
+    pub fn has_room(&mut self, pool: &mut Pool, is_staged: bool) -> bool {
         let fits = |pair: &Self, pool: &Pool| {
-            !pair.producer.is_full() && class.is_none_or(|class| pair.holdings[class] < pool.share(class))
+            !pair.producer.is_full() && (!is_staged || pair.holdings < pool.share())
         };
         fits(self, pool) || {
             self.reclaim(pool);
@@ -103,9 +110,16 @@ impl Pair {
 
     /// Sends a cell that points to `len` bytes in a slot of the pool.
     #[inline]
-    pub fn push_staged(&mut self, header: &Header, len: usize, slot: u16, offset: u64) {
-        self.holdings[Pool::class_for(len)] += 1;
-        self.push_place(header, len, offset, Held::Slot(slot));
+    pub fn push_staged(&mut self, pool: &mut Pool, header: &Header, len: usize, slot: u16, offset: u64) {
+        // Cells come back in order, so the last one that points into a slot holds it for all.
+        if self.held[self.last_staged] == Held::Slot(slot) {
+            self.held[self.last_staged] = Held::Nothing;
+        } else {
+            pool.hold(slot);
+            self.holdings += 1;
+        }
+        self.last_staged = self.producer.tail as usize % CELLS;
+        self.push_place(header, len, [offset, pool.stores.streams(len).into()], Held::Slot(slot));
     }
 
     /// Sends `len` bytes that `fill` puts in the reserved slot, unless that is busy.
@@ -113,7 +127,7 @@ impl Pair {
         let is_free = !std::mem::replace(&mut self.is_reserve_busy, true);
         if is_free {
             fill(self.ours.reserved_slot());
-            self.push_place(header, len, IN_RESERVE, Held::Reserve);
+            self.push_place(header, len, [IN_RESERVE, 0], Held::Reserve);
         }
         is_free
     }
@@ -121,15 +135,15 @@ impl Pair {
     /// Lends `len` bytes at `offset` in the heap, and gives the position of their cell.
     #[inline]
     pub fn push_loan(&mut self, header: &Header, len: usize, offset: usize) -> u64 {
-        self.push_place(header, len, ON_LOAN + offset as u64, Held::Nothing);
+        self.push_place(header, len, [ON_LOAN + offset as u64, 0], Held::Nothing);
         self.producer.tail - 1
     }
 
     #[inline]
-    fn push_place(&mut self, header: &Header, len: usize, place: u64, held: Held) {
+    fn push_place(&mut self, header: &Header, len: usize, place: [u64; 2], held: Held) {
         self.held[self.producer.tail as usize % CELLS] = held;
         let head: &[u64; HEADER_WORDS] = bytemuck::cast_ref(header);
-        self.producer.push(&self.ours.lane().cells, len as u32, head, 2, |word| [place, 0][word]);
+        self.producer.push(&self.ours.lane().cells, len as u32, head, 2, |word| place[word]);
         self.claim_next_cell();
     }
 
@@ -146,7 +160,7 @@ impl Pair {
     pub fn recall(&self, position: u64) {
         // A cell that has come back may hold another message by now.
         if position >= self.producer.reclaimed {
-            self.ours.lane().cells[position as usize % CELLS].body[RECALLED].store(1, Relaxed);
+            self.ours.lane().cells[position as usize % CELLS].body[FLAG].store(1, Relaxed);
             // The owner may go on with streaming stores, which only a full fence orders.
             fence(SeqCst);
         }
@@ -155,7 +169,7 @@ impl Pair {
     /// The peer will not look at the next cell until its next call, so its line can be had now.
     #[inline(always)]
     fn claim_next_cell(&self) {
-        claim_line((&raw const self.ours.lane().cells[self.producer.tail as usize % CELLS]).addr());
+        lines::claim((&raw const self.ours.lane().cells[self.producer.tail as usize % CELLS]).addr());
     }
 
     /// Asks the peer to make room, and returns the number of peers sent to: none.
@@ -190,9 +204,13 @@ impl Pair {
         let data = match rest[0].load(Relaxed) {
             _ if len <= INLINE_BYTES => lane.lend(rest, len),
             offset if offset.saturating_add(len as u64) <= pool.span().len() as u64 => {
-                pool.span().slice(offset as usize, len)
+                let data = pool.span().slice(offset as usize, len);
+                if cell.body[FLAG].load(Relaxed) != 0 {
+                    lines::fetch(data);
+                }
+                data
             }
-            IN_RESERVE if len <= LARGE_SLOT => lane.reserved_slot().slice(0, len),
+            IN_RESERVE if len <= SLOT => lane.reserved_slot().slice(0, len),
             place if place / ON_LOAN == 1 => {
                 let offset = (place - ON_LOAN) as usize;
                 if offset + len > heap.span().len() {
@@ -211,7 +229,7 @@ impl Pair {
     pub fn is_intact(&self, handle: u64) -> bool {
         handle < ON_LOAN || {
             fence(Acquire);
-            self.theirs.lane.lane().cells[handle as usize % CELLS].body[RECALLED].load(Relaxed) == 0
+            self.theirs.lane.lane().cells[handle as usize % CELLS].body[FLAG].load(Relaxed) == 0
         }
     }
 

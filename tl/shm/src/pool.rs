@@ -1,112 +1,117 @@
-//! The slots in which a context stages what it sends.
+//! The memory in which a context stages what it sends.
+//!
+//! Messages are packed into slots, and the slots take turns. The pool is as large as a core's own
+//! cache, so a line has left its last reader's cache when it is written again, which halves the cost.
+//! Both go downwards, so that a reader's prefetcher runs on into old messages and not into the next.
 
 use std::ops::Range;
 
 use tutti_component::{Result, Span};
+use tutti_engine::Caches;
 
-use crate::segment::{Mapping, Segment, claim_line};
+use crate::lines;
+use crate::segment::{Mapping, Segment};
+use crate::stores::Stores;
 
 /// The longest message. A few of these, with their sources and results, stay in a core's own cache.
-pub const LARGE_SLOT: usize = 32 << 10;
-const SMALL_SLOT: usize = 2 << 10;
-
-/// Slots of one size.
-struct Class {
-    free: Vec<u16>,
-    /// The most that one peer may hold, so that one that sleeps leaves enough for the others.
-    share: u16,
-}
-
-struct Slot {
-    offset: u32,
-    /// The cells that point to it and have not been reclaimed.
-    readers: u16,
-    class: u8,
-}
+pub const SLOT: usize = 32 << 10;
+/// Prefetchers fetch lines in pairs.
+const ALIGN: usize = 128;
 
 pub struct Pool {
     mapping: Mapping,
-    slots: Vec<Slot>,
-    classes: [Class; 2],
-    /// The offsets in the next slot that a message like the last would fill, and are not yet claimed.
+    is_populated: bool,
+    /// By slot, the peers that may still have to read from it.
+    readers: Vec<u16>,
+    /// The slot that is being filled, and the bytes that are left at its start.
+    current: usize,
+    room: usize,
+    /// The offsets that a message like the last would fill, and that are not yet claimed.
     unclaimed: Range<usize>,
+    pub stores: Stores,
 }
 
 impl Pool {
     /// Makes the pool, at the start of `segment`, for a node of this many ranks.
-    pub fn new(segment: &mut Segment, ranks: usize) -> Result<Self> {
+    pub fn new(segment: &mut Segment, ranks: usize, stores: Stores) -> Result<Self> {
         // A direct algorithm stages one slot for each peer in each of a few segments.
-        let counts = [(4 * ranks).clamp(64, 2048), (4 * ranks).clamp(32, 256)];
-        let (mut slots, mut len) = (Vec::new(), 0);
-        let classes = [0, 1].map(|class| {
-            let first = slots.len() as u16;
-            for _ in 0..counts[class] {
-                slots.push(Slot { offset: len as u32, readers: 0, class: class as u8 });
-                len += [SMALL_SLOT, LARGE_SLOT][class];
-            }
-            Class { free: (first..slots.len() as u16).rev().collect(), share: counts[class] as u16 / 2 }
-        });
-        Ok(Self { mapping: segment.grow(len)?.1, slots, classes, unclaimed: 0..0 })
+        let slots = (4 * ranks).max(Caches::get().own / SLOT).clamp(32, 256);
+        let (mapping, readers) = (segment.grow(slots * SLOT)?.1, vec![0; slots]);
+        Ok(Self { mapping, is_populated: false, readers, current: 0, room: 0, unclaimed: 0..0, stores })
     }
 
     pub fn len(&self) -> usize {
         self.mapping.span().len()
     }
 
+    /// The most slots that one peer may hold, so that one that sleeps leaves enough for the others.
     #[inline]
-    pub fn class_for(len: usize) -> usize {
-        usize::from(len > SMALL_SLOT)
+    pub fn share(&self) -> usize {
+        self.readers.len() / 2
+    }
+
+    /// Whether `len` bytes can go where it is their turn to go.
+    #[inline]
+    pub fn is_next_free(&self, len: usize) -> bool {
+        len <= self.room || self.readers[self.below(self.current)] == 0
     }
 
     #[inline]
-    pub fn share(&self, class: usize) -> u16 {
-        self.classes[class].share
+    fn below(&self, slot: usize) -> usize {
+        slot.checked_sub(1).unwrap_or(self.readers.len() - 1)
     }
 
+    /// Stages the `len` bytes of `data`, if there is room, and gives their slot and offset.
     #[inline]
-    pub fn has_free(&self, class: usize) -> bool {
-        !self.classes[class].free.is_empty()
+    pub fn stage(&mut self, data: &[Span], len: usize) -> Option<(u16, u64)> {
+        if len > self.room {
+            self.open_slot()?;
+        }
+        let (is_first, padded) = (self.room == SLOT, len.next_multiple_of(ALIGN));
+        self.room -= padded;
+        let offset = self.current * SLOT + self.room;
+        let memory = self.mapping.span().slice(offset, len);
+        match is_first && self.current < Stores::TRIALS {
+            true => self.stores.fill_on_trial(self.current, memory, data),
+            false => self.stores.fill(memory, data),
+        }
+        // A slot on trial must be found as its last reader left it.
+        let next = if padded <= self.room { offset } else { (self.below(self.current) + 1) * SLOT };
+        let is_worth_claiming = !self.stores.streams(len) && next > Stores::TRIALS * SLOT;
+        self.unclaimed = if is_worth_claiming { next - padded..next } else { 0..0 };
+        Some((self.current as u16, offset as u64))
     }
 
-    /// A free slot for `len` bytes and that many readers, with its offset and memory.
-    #[inline]
-    pub fn take(&mut self, len: usize, readers: usize) -> Option<(u16, u64, Span)> {
-        let index = self.classes[Self::class_for(len)].free.pop()?;
-        self.expect(len);
-        let slot = &mut self.slots[index as usize];
-        slot.readers = readers as u16;
-        Some((index, slot.offset.into(), self.mapping.span().slice(slot.offset as usize, len)))
+    #[inline(never)]
+    fn open_slot(&mut self) -> Option<()> {
+        if !std::mem::replace(&mut self.is_populated, true) {
+            self.mapping.populate();
+        }
+        let mut slots = (0..self.current).rev().chain((self.current..self.readers.len()).rev());
+        (self.current, self.room) = (slots.find(|&slot| self.readers[slot] == 0)?, SLOT);
+        Some(())
     }
 
-    /// Notes that the next message will probably have `len` bytes.
-    #[inline]
-    fn expect(&mut self, len: usize) {
-        let next = self.classes[Self::class_for(len)]
-            .free
-            .last()
-            .map(|&slot| self.slots[slot as usize].offset as usize);
-        self.unclaimed = next.map_or(0..0, |offset| offset..offset + len);
-    }
-
-    /// Spends an idle moment on taking a few lines of the next slot back from their last readers'
-    /// caches, which is most of the cost of staging a short message.
+    /// Spends an idle moment on taking a few lines of the next message's place back from their last
+    /// readers' caches, which is most of the cost of staging a short message.
     #[inline(always)]
     pub fn warm_up(&mut self) {
         if !self.unclaimed.is_empty() {
             let start = self.mapping.span().address() + self.unclaimed.start;
-            (0..4).for_each(|line| claim_line(start + 64 * line));
-            self.unclaimed.start += 256;
+            (0..ALIGN / 64).for_each(|line| lines::claim(start + 64 * line));
+            self.unclaimed.start += ALIGN;
         }
     }
 
-    /// Notes that one reader has finished with a slot, and gives the slot's class.
+    /// Notes that one more peer has something to read in a slot.
     #[inline]
-    pub fn release(&mut self, index: u16) -> usize {
-        let slot = &mut self.slots[index as usize];
-        slot.readers -= 1;
-        if slot.readers == 0 {
-            self.classes[slot.class as usize].free.push(index);
-        }
-        slot.class.into()
+    pub fn hold(&mut self, slot: u16) {
+        self.readers[slot as usize] += 1;
+    }
+
+    /// Notes that one peer has finished with a slot.
+    #[inline]
+    pub fn release(&mut self, slot: u16) {
+        self.readers[slot as usize] -= 1;
     }
 }

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 use tutti_component::{Error, Result, Span, bail, error};
 
-use crate::pool::LARGE_SLOT;
+use crate::pool::SLOT;
 use crate::ring::Cell;
 
 pub const CELLS: usize = 64;
@@ -43,19 +43,6 @@ pub fn os_error(action: &str, errno: Errno) -> Error {
         Errno::MFILE | Errno::NFILE => error!(NoResource, "cannot {action}: {errno}; raise `ulimit -n`"),
         Errno::NOMEM => error!(NoMemory, "cannot {action}: {errno}; raise `ulimit -v` or vm.max_map_count"),
         _ => error!(NoResource, "cannot {action}: {errno}"),
-    }
-}
-
-/// Asks for the cache line at `address` to be made ready for writing.
-#[inline(always)]
-pub fn claim_line(address: usize) {
-    // SAFETY: a prefetch changes no memory and cannot fault, at any address. Processors that lack
-    // `prefetchw` run it as a no-op.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
-        #[cfg(target_arch = "aarch64")]
-        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
     }
 }
 
@@ -102,6 +89,12 @@ impl Mapping {
         Ok(())
     }
 
+    /// Takes all its pages at once, which is quicker than a fault for each. Older kernels refuse.
+    pub fn populate(&self) {
+        // SAFETY: the advice changes no byte.
+        _ = unsafe { mm::madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxPopulateWrite) };
+    }
+
     /// Lends the whole mapping until it is dropped.
     #[inline]
     pub fn span(&self) -> Span {
@@ -121,7 +114,7 @@ impl Drop for Mapping {
 pub struct LaneMapping(Mapping);
 
 impl LaneMapping {
-    const BYTES: usize = size_of::<Lane>() + LARGE_SLOT;
+    const BYTES: usize = size_of::<Lane>() + SLOT;
 
     pub fn of_peer(file: BorrowedFd<'_>, offset: u64) -> Result<Self> {
         Mapping::of_peer(file, offset, Self::BYTES).map(Self)
@@ -136,7 +129,7 @@ impl LaneMapping {
 
     #[inline]
     pub fn reserved_slot(&self) -> Span {
-        self.0.span().slice(size_of::<Lane>(), LARGE_SLOT)
+        self.0.span().slice(size_of::<Lane>(), SLOT)
     }
 
     /// Lends `words`, which must lie in this lane, as bytes.

@@ -1,6 +1,7 @@
 //! Reads another process's memory through the kernel.
 
 use std::io;
+use std::sync::LazyLock;
 
 use tutti_component::Span;
 
@@ -21,3 +22,14 @@ pub fn pull(pid: i32, address: u64, dst: Span, witness: u64) -> io::Result<u64> 
         _ => Err(io::Error::from_raw_os_error(libc::EFAULT)),
     }
 }
+
+/// Whether one copy by the kernel beats two through the pool. It does on Intel's processors, and
+/// takes up to half as long again on AMD's.
+pub static BEATS_STAGING: LazyLock<bool> = LazyLock::new(|| {
+    #[cfg(target_arch = "x86_64")]
+    #[allow(unused_unsafe)]
+    // SAFETY: every x86-64 processor has this instruction.
+    return unsafe { std::arch::x86_64::__cpuid(0) }.ebx != u32::from_le_bytes(*b"Auth");
+    #[cfg(not(target_arch = "x86_64"))]
+    true
+});

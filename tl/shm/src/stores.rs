@@ -1,0 +1,89 @@
+//! Chooses between ordinary and streaming stores for staging, by timing both.
+//!
+//! Between cores that share a cache, ordinary stores win. Between two caches, taking a line back from
+//! its reader can be five times as slow as writing past the caches. A virtual machine hides which
+//! holds and may change it at any time, so each lap of the pool tries both on a few lines.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tutti_component::{Executor, Span, Store};
+
+use crate::atomic::Ordering::SeqCst;
+use crate::atomic::fence;
+
+/// Shorter messages never stream, since the wait for memory would outweigh the gain.
+const STREAM_FROM: usize = 1 << 10;
+/// The bytes that a trial times. Fewer than half as many tell nothing.
+const TRIAL_BYTES: usize = 4 << 10;
+/// Streaming also slows the reader, so it must win a trial by this factor.
+const MARGIN: u32 = 2;
+/// The evidence from which messages stream, and half of the most that is kept.
+const CONVINCED: u8 = 4;
+
+pub struct Stores {
+    executor: Arc<dyn Executor>,
+    /// The time of the last trial of streaming stores.
+    streamed: Duration,
+    evidence: u8,
+}
+
+impl Stores {
+    /// The slots that are on trial: each always starts with one kind of store, the second with streaming.
+    pub const TRIALS: usize = 2;
+
+    pub fn new(executor: Arc<dyn Executor>) -> Self {
+        Self { executor, streamed: Duration::ZERO, evidence: 0 }
+    }
+
+    #[inline]
+    pub fn streams(&self, len: usize) -> bool {
+        len >= STREAM_FROM && self.evidence >= CONVINCED
+    }
+
+    /// Puts the concatenation of `parts` in `dst`.
+    #[inline]
+    pub fn fill(&self, dst: Span, parts: &[Span]) {
+        let store = if self.streams(dst.len()) { Store::Streaming } else { Store::Cached };
+        let mut offset = 0;
+        for &part in parts {
+            self.copy(dst.slice(offset, part.len()), part, store);
+            offset += part.len();
+        }
+    }
+
+    /// The same for the first message in a slot that is on trial.
+    #[inline(never)]
+    pub fn fill_on_trial(&mut self, slot: usize, dst: Span, parts: &[Span]) {
+        let &[ref earlier @ .., last] = parts else { return };
+        let timed = last.len().min(TRIAL_BYTES);
+        if timed < TRIAL_BYTES / 2 {
+            return self.fill(dst, parts);
+        }
+        let (start, untimed) = (dst.len() - last.len(), last.len() - timed);
+        self.fill(dst.slice(0, start), earlier);
+        self.fill(dst.slice(start, untimed), &[last.slice(0, untimed)]);
+
+        let store = [Store::Cached, Store::Streaming][slot];
+        fence(SeqCst);
+        let began = Instant::now();
+        self.copy(dst.slice(start + untimed, timed), last.slice(untimed, timed), store);
+        fence(SeqCst);
+        let took = began.elapsed() * TRIAL_BYTES as u32 / timed as u32;
+        match store {
+            Store::Streaming => self.streamed = took,
+            // A slow trial counts double: where only some readers are far away, streaming still wins.
+            Store::Cached if took > MARGIN * self.streamed => {
+                self.evidence = (self.evidence + 2).min(2 * CONVINCED)
+            }
+            Store::Cached => self.evidence = self.evidence.saturating_sub(1),
+        }
+    }
+
+    #[inline]
+    fn copy(&self, dst: Span, src: Span, store: Store) {
+        if store == Store::Cached || self.executor.copy(dst, src, store).is_err() {
+            dst.copy_from(src);
+        }
+    }
+}
