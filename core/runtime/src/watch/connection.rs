@@ -24,6 +24,8 @@ pub struct Connection {
     pub journal: Option<File>,
     input: Vec<u8>,
     output: Vec<u8>,
+    /// The kernel tells why a connection broke only once, and that may be to a write.
+    write_error: Option<Errno>,
 }
 
 impl Connection {
@@ -40,7 +42,7 @@ impl Connection {
             let limit = host_timeout.saturating_sub(probe_every).max(Duration::from_secs(1));
             _ = sockopt::set_tcp_user_timeout(&socket, limit.as_millis() as u32);
         }
-        Self { socket, is_local, journal: None, input: Vec::new(), output: Vec::new() }
+        Self { socket, is_local, journal: None, input: Vec::new(), output: Vec::new(), write_error: None }
     }
 
     pub fn dial(address: &SocketAddrAny, host_timeout: Duration) -> Result<Self, Errno> {
@@ -83,7 +85,10 @@ impl Connection {
             match net::send(&self.socket, &self.output, SendFlags::NOSIGNAL) {
                 Ok(sent) => _ = self.output.drain(..sent),
                 Err(Errno::AGAIN | Errno::INTR) => {}
-                Err(_) => self.output.clear(),
+                Err(errno) => {
+                    self.write_error.get_or_insert(errno);
+                    self.output.clear();
+                }
             }
         }
     }
@@ -105,7 +110,9 @@ impl Connection {
                 &mut ancillary,
                 RecvFlags::CMSG_CLOEXEC,
             ) {
-                Ok(received) if received.bytes == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Ok(received) if received.bytes == 0 => {
+                    return Err(self.write_error.map_or(io::ErrorKind::UnexpectedEof.into(), Into::into));
+                }
                 Ok(received) => self.input.extend_from_slice(&bytes[..received.bytes]),
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
                 Err(errno) => return Err(errno.into()),
@@ -116,5 +123,27 @@ impl Connection {
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use rustix::event::{PollFd, PollFlags};
+
+    use super::*;
+
+    #[test]
+    fn a_read_tells_the_cause_of_a_break_that_a_write_met_first() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let socket = Socket::new(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
+        let mut connection = Connection::new(socket, false, Duration::from_secs(30));
+        let (peer, _) = listener.accept().unwrap();
+        sockopt::set_socket_linger(&peer, Some(Duration::ZERO)).unwrap();
+        drop(peer);
+        rustix::event::poll(&mut [PollFd::new(&connection.socket, PollFlags::IN)], None).unwrap();
+        connection.send(&Frame::Welcome.encode());
+        assert_eq!(connection.receive(FRAME_BYTES).unwrap_err().kind(), io::ErrorKind::ConnectionReset);
     }
 }

@@ -332,8 +332,10 @@ impl Mesh {
         let Some(Link { connection, role }) = self.links.remove(&id) else { return };
         match role {
             Role::Neighbour(endpoint) => {
-                let was_closed =
-                    matches!(cause.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset);
+                let was_closed = matches!(
+                    cause.kind(),
+                    ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
+                );
                 let fate = if was_closed { Fate::Died } else { Fate::Unreachable };
                 let words = connection.journal.as_ref().and_then(JournalFile::copy_of);
                 let history = words.map(|words| History::read(&words).condensed(None));
