@@ -16,8 +16,9 @@ use crate::watch::{Departure, Failure, Fate, News, Recent, Sighting, State, Susp
 const ROUND: Duration = Duration::from_millis(50);
 /// How long a request may go on when a member has gone and nobody knows how far it got.
 const GRACE: Duration = Duration::from_millis(700);
-/// How long a transport's error waits for the watch to tell what lies behind it.
-const EXPLANATION_TIME: Duration = Duration::from_millis(300);
+/// How long a transport's error waits for the watch to tell what lies behind it. The news passes
+/// through several threads, so this is as long as the promise of 2 s leaves room for.
+const EXPLANATION_TIME: Duration = Duration::from_millis(1200);
 /// When to first ask whether the ranks made the same call, and how often after that.
 const FIRST_PROBE: Duration = Duration::from_millis(300);
 const PROBE_EVERY: Duration = Duration::from_secs(1);

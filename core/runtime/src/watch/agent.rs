@@ -16,8 +16,8 @@ use super::recent::Recent;
 use super::report::Findings;
 use super::{Command, News, Shared, Suspicion};
 
-/// How long ranks have to answer an inquiry.
-const ANSWER_TIME: Duration = Duration::from_secs(1);
+/// How long ranks have to answer an inquiry, before they are reported as stopped.
+const ANSWER_TIME: Duration = Duration::from_secs(2);
 /// An inquiry about a call makes others about it needless for this long.
 const QUIET_TIME: Duration = Duration::from_millis(400);
 /// How long set-up waits for neighbours.

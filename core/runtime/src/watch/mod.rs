@@ -40,8 +40,8 @@ pub(crate) use self::protocol::{Departure, Endpoint, Failure, Fate};
 pub(crate) use self::recent::Recent;
 pub use self::status::status;
 
-/// How long a leaving rank waits for its goodbye to go out.
-const LEAVE_TIME: Duration = Duration::from_secs(1);
+/// How long a leaving rank waits for its own watch to say goodbye, without which it counts as dead.
+const LEAVE_TIME: Duration = Duration::from_secs(5);
 
 /// How to reach another context's watch.
 pub(crate) struct Contact {
