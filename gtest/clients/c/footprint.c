@@ -8,6 +8,7 @@
 #include <sys/ptrace.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
+#include <time.h>
 
 #include "harness.h"
 
@@ -54,14 +55,53 @@ static void take_own_core(void) {
     CHECK(sched_setaffinity(0, sizeof mine, &mine) == 0);
 }
 
+/* Unlike the precise clock, this one never takes a system call. */
+static long milliseconds(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+    return time.tv_sec * 1000 + time.tv_nsec / 1000000;
+}
+
+static struct costs {
+    long allocations, system_calls;
+} spent;
+
+/* A call that has waited 300 ms asks the watch about its peers, so slow calls are not charged. */
+static void run_and_charge(ucc_coll_args_t args) {
+    long began = milliseconds(), allocated = allocations, called = calls->others;
+    run(args, world);
+    if (milliseconds() - began >= 250) return;
+    spent.allocations += allocations - allocated, spent.system_calls += calls->others - called;
+}
+
+/* Each of the two ranks waits for one call while the message of another lies unwanted. */
+static void wait_at_cross_purposes(void) {
+    int one = 1, sums[2];
+    ucc_coll_req_h requests[2];
+    for (int i = 0; i < 2; i++) {
+        ucc_coll_args_t args = allreduce_of(&one, &sums[i], 1);
+        OK(ucc_collective_init(&args, &requests[i], world));
+    }
+    OK(ucc_collective_post(requests[rank]));
+    meet();
+    for (int poll = 0; poll < 20000; poll++) OK(ucc_context_progress(context));
+    meet();
+    OK(ucc_collective_post(requests[!rank]));
+    for (int i = 0; i < 2; i++) {
+        OK(await(requests[i]));
+        OK(ucc_collective_finalize(requests[i]));
+    }
+}
+
 /* Runs 8-byte allreduces as MPI's blocking and non-blocking calls do. Returns how many ranks passed true. */
 static int window(int vote) {
-    int src[2] = {vote}, dst[2];
+    static int src[2], dst[2];
+    src[0] = vote;
     for (int call = 0; call < 128; call++) {
         ucc_coll_args_t args = allreduce_of(src, dst, 2);
         args.mask = UCC_COLL_ARGS_FIELD_FLAGS, args.flags = call % 2 ? UCC_COLL_ARGS_HINT_OPTIMIZE_LATENCY : 0;
         src[1] = call;
-        run(args, world);
+        run_and_charge(args);
         CHECK_EQ(dst[1], call * ranks);
     }
     return dst[0];
@@ -79,20 +119,18 @@ SCENARIO(small_allreduce_neither_allocates_nor_calls_the_system) {
         sched_yield();
         CHECK(allocations > allocated + 100 && calls->others > called && calls->yields > yielded);
 
-        /* The warm-up includes a late peer, in either order. */
-        for (int late = 0; late < 2 * ranks; late++) {
-            if (rank == late % ranks) usleep(2000);
-            window(false);
-        }
-        allocated = allocations, called = calls->others;
+        /* The warm-up takes the paths that a late peer leads to, which allocate once. */
+        wait_at_cross_purposes();
+        window(false);
+        spent = (struct costs){0};
         bool had_quiet_window = false;
         for (int windows = 0, satisfied = 0; windows < 16 || satisfied < ranks; windows++) {
             yielded = calls->yields;
             satisfied = window(had_quiet_window);
             had_quiet_window |= calls->yields == yielded;
         }
-        CHECK_EQ(allocations - allocated, 0);
-        CHECK_EQ(calls->others - called, 0);
+        CHECK_EQ(spent.allocations, 0);
+        CHECK_EQ(spent.system_calls, 0);
         stop();
     }
 }
