@@ -8,6 +8,10 @@ CXXFLAGS = -std=c++20 -O1 -fwrapv -Wall -Werror -shared -fPIC -pthread -isystem 
 
 all: doubles/libcuda.so doubles/libnvrtc.so doubles/libnccl.so.2 doubles/host_kernel.h
 
+# Fails if the compiler is missing or too old.
+compiler:
+	printf '#include <bit>\nauto bits = std::bit_cast<short>(_Float16(1));' | $(CXX) -std=c++20 -fsyntax-only -x c++ -
+
 # NVIDIA's headers check the doubles' signatures, and the real NVRTC checks the kernels.
 wheels:
 	python3 -m pip install --quiet --no-deps --target wheels.partial --upgrade \

@@ -20,13 +20,11 @@ pub struct Stage {
 }
 
 impl Stage {
-    /// Fails with the reason if there is no C++ compiler, or NVIDIA's wheels cannot be fetched.
+    /// Fails with the reason if there is no suitable C++ compiler, or NVIDIA's wheels cannot be fetched.
     pub fn set() -> Result<Self, String> {
         if let Some(directory) = kit() {
             return Ok(Self { directory, is_real: true });
         }
-        let compiler = Command::new("c++").arg("--version").output();
-        compiler.map_err(|error| format!("the doubles need a C++ compiler: {error}"))?;
         let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join("gpu");
         fs::create_dir_all(&directory).unwrap();
         _ = std::os::unix::fs::symlink(built("libucc.so"), directory.join("libucc.so.1"));
@@ -45,6 +43,8 @@ impl Stage {
                 .then_some(())
                 .ok_or_else(|| String::from_utf8_lossy(&output.stderr).into_owned())
         };
+        let needs = "the doubles need a C++20 compiler with _Float16, such as g++ 12";
+        make(&["compiler"]).map_err(|cause| format!("{needs}: {cause}"))?;
         make(&["wheels"]).map_err(|cause| format!("pip cannot fetch NVIDIA's wheels: {cause}"))?;
         make(&["all", "processes", "LIBUCC=libucc.so.1"]).unwrap_or_else(|errors| panic!("{errors}"));
         Ok(Self { directory, is_real: false })
