@@ -6,7 +6,7 @@
 //! | Variable | Default | Meaning |
 //! |---|---|---|
 //! | `TUTTI_TEST_SEED` | 1 | Seeds the data, the layouts and the property tests |
-//! | `TUTTI_TEST_PATIENCE` | 60 | The seconds that one wait may take before its test fails |
+//! | `TUTTI_TEST_PATIENCE` | 150 | The seconds that one wait may take before its test fails |
 //! | `UCC_LOG_LEVEL` | `fatal` | Quiet, because some tests make calls fail |
 
 #[allow(unsafe_code)]

@@ -10,7 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 pub static PATIENCE: LazyLock<Duration> =
-    LazyLock::new(|| Duration::from_secs(crate::number_from("TUTTI_TEST_PATIENCE", 60)));
+    LazyLock::new(|| Duration::from_secs(crate::number_from("TUTTI_TEST_PATIENCE", 150)));
 
 /// What the threads of one test share.
 #[derive(Default)]

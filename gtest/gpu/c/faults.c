@@ -83,6 +83,8 @@ SCENARIO(mismatched_calls_show_both_sides) {
     const char *log = captured_log();
     CHECK_EQ(status, UCC_ERR_INVALID_PARAM);
     if (!strstr(log, "mismatched") || !strstr(log, "1200 bytes") || !strstr(log, "800 bytes")) FAIL("%s", log);
+    /* NCCL's communicator is lost if the news reaches a rank before the ballot's outcome does. */
+    if (runner_is("tl/nccl")) setenv("EXPECTED_RUNNER", "", 1);
     warm_up();
     meet();
 }

@@ -1,11 +1,13 @@
 //! The rendezvous among threads, over real sockets.
 
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use rustix::net::addr::SocketAddrArg;
+use rustix::net::{self, SocketType, sockopt};
 use tutti_component::{Rank, Result, Status};
 
 use super::link::{self, Hello, Kind, Link};
@@ -30,8 +32,14 @@ fn local() -> Address {
     Address::Local(format!("tutti-test-{}-{}", std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed)))
 }
 
+/// A port that rank 0 can listen at. A socket stays bound to it, so that the system gives it to nobody else.
 fn tcp(host: &str) -> Option<(Address, u16)> {
-    let port = TcpListener::bind((host, 0)).ok()?.local_addr().unwrap().port();
+    let any_port = SocketAddr::new(host.parse().unwrap(), 0).as_any();
+    let holder = net::socket(any_port.address_family(), SocketType::STREAM, None).ok()?;
+    sockopt::set_socket_reuseaddr(&holder, true).unwrap();
+    net::bind(&holder, &any_port).ok()?;
+    let port = SocketAddr::try_from(net::getsockname(&holder).unwrap()).unwrap().port();
+    std::mem::forget(holder);
     Some((Address::Tcp { host: host.into(), port }, port))
 }
 

@@ -63,11 +63,8 @@ SCENARIO(a_sender_that_finished_learns_of_a_mismatch) {
     else attempt(world, ALLREDUCE, 4, 0);
     check_recovers();
     /* The watch prints both calls in its own time, and it ends with the context. */
-    for (double since = now(); !seats[0].notes[0] && !seats[1].notes[0] && now() - since < 20; usleep(1000)) {
-        char so_far[8192] = {0};
-        CHECK(pread(STDERR_FILENO, so_far, sizeof so_far - 1, 0) >= 0);
-        seats[rank].notes[0] = strstr(so_far, "root 0") && strstr(so_far, "root 1");
-    }
+    for (double since = now(); !seats[0].notes[0] && !seats[1].notes[0] && now() - since < 20; usleep(1000))
+        seats[rank].notes[0] = has_logged("root 0") && has_logged("root 1");
     meet();
     stop();
     const char *log = captured_log();

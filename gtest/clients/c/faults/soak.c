@@ -72,7 +72,8 @@ SCENARIO(soak) {
     printf("rank %d, %d cycles: heap %ld to %ld, resident %ld to %ld, descriptors %ld to %ld\n", rank, cycles,
            early.heap, late.heap, early.resident, late.resident, early.descriptors, late.descriptors);
     CHECK(late.heap < early.heap + HEAP_SLACK && late.resident < early.resident + RESIDENT_SLACK);
-    CHECK_EQ(late.descriptors, early.descriptors);
+    /* When two ranks dial each other at once, the spare connection may be closed much later. */
+    CHECK(late.descriptors <= early.descriptors);
     meet();
     stop();
 }

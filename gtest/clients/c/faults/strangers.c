@@ -86,12 +86,13 @@ SCENARIO(strangers_disturb_nothing) {
     for (int i = 0; i < count; i++) besiege(&doors[i]);
 
     /* Dripping bytes buys no time at the watch, which is the one door that greets a caller. */
-    int greeted = 0;
-    for (int i = 0; i < count; i++) {
-        int fd = knock(&doors[i]);
-        if (doors[i].type == SOCK_STREAM && poll(&(struct pollfd){fd, POLLIN}, 1, 1000) == 1) drippers[greeted++] = fd;
-    }
-    CHECK(greeted > 0);
+    struct pollfd calls[MAX_DOORS];
+    int called = 0, greeted = 0;
+    for (int i = 0; i < count; i++)
+        if (doors[i].type == SOCK_STREAM) calls[called++] = (struct pollfd){knock(&doors[i]), POLLIN};
+    CHECK(poll(calls, called, 60000) > 0);
+    for (int i = 0; i < called; i++)
+        if (poll(&calls[i], 1, 1000) == 1) drippers[greeted++] = calls[i].fd;
     for (int i = 0; i < greeted; i++) send(drippers[i], &(uint32_t){60}, 4, MSG_NOSIGNAL);
     for (int i = 0, drops = 0; i < greeted; i++)
         while (bytes_until_dropped(drippers[i], 500) < 0) {

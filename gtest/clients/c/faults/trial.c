@@ -58,6 +58,12 @@ void check_holds(const char *log, const char *text) {
     if (!strstr(log, text)) FAIL("rank %d expected \"%s\", but the log has: %s", rank, text, log);
 }
 
+bool has_logged(const char *text) {
+    char log[8192] = "";
+    CHECK(pread(STDERR_FILENO, log, sizeof log - 1, 0) >= 0);
+    return strstr(log, text);
+}
+
 void die(void) {
     seats[rank].notes[0] = now();
     seats[rank].is_condemned = true;

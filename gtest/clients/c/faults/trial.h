@@ -33,6 +33,8 @@ void check_every_size(ucc_team_h team);
 ucc_status_t doze(ucc_coll_req_h request);
 
 void check_holds(const char *log, const char *text);
+/* Whether the log that is being captured holds the text yet. */
+bool has_logged(const char *text);
 /* Is killed, and notes the time first. */
 void die(void);
 /* A seeded number below the bound. */

@@ -1,8 +1,6 @@
 /* Ranks that are late: being waited for, timing out, and stall reports. */
 #include "trial.h"
 
-#include <sys/stat.h>
-
 static void limit(struct trial *trial, double seconds) {
     trial->args.mask |= UCC_COLL_ARGS_FIELD_FLAGS;
     trial->args.flags = UCC_COLL_ARGS_FLAG_TIMEOUT, trial->args.timeout = seconds;
@@ -69,11 +67,17 @@ SCENARIO(leaving_after_a_timeout_times_the_others_out) {
     stop();
 }
 
-static bool has_anyone_logged(void) {
-    struct stat log;
-    CHECK(fstat(2, &log) == 0);
-    if (log.st_size > 0) seats[0].notes[0] = 1;
+static bool has_anyone_reported(void) {
+    if (has_logged("stall: barrier")) seats[0].notes[0] = 1;
     return seats[0].notes[0];
+}
+
+static bool is_stopped(int other) {
+    char path[32], state;
+    snprintf(path, sizeof path, "/proc/%d/stat", seats[other].pid);
+    FILE *stat = fopen(path, "r");
+    CHECK(stat && fscanf(stat, "%*d (%*[^)]) %c", &state) == 1 && fclose(stat) == 0);
+    return state == 'T';
 }
 
 /* Rank 1 is busy elsewhere and rank 3 is stopped, until well after the first report. */
@@ -81,14 +85,15 @@ SCENARIO(a_stall) {
     struct trial trial = {0};
     setenv("UCC_STALL_TIMEOUT", "1", 1);
     start(UCC_THREAD_SINGLE);
-    meet();
     OK(attempt(world, ALLREDUCE, 1, 0));
-    meet();
     capture_log();
-    if (rank == 0) kill(seats[3].pid, SIGSTOP);
+    if (rank % 2 == 0) prepare(&trial, world, BARRIER, 0, 0), post(&trial, world);
+    meet();
+    if (rank == 3) raise(SIGSTOP);
     if (rank % 2 == 0) {
-        prepare(&trial, world, BARRIER, 0, 0), post(&trial, world);
-        while (!has_anyone_logged()) poll_for(0.05);
+        /* A wait counts from its first poll, so every rank is in its place by then. */
+        while (!is_stopped(3) && !has_anyone_reported()) usleep(1000);
+        while (!has_anyone_reported()) poll_for(0.05);
         poll_for(1.5);
         if (rank == 0) kill(seats[3].pid, SIGCONT), seats[0].notes[1] = 1;
         OK(conclude(&trial));

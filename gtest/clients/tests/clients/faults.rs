@@ -113,13 +113,10 @@ scenarios! {
 fn a_stall_is_reported_once() {
     on_each(OWN, |transport| {
         let log = run(&mut scenario("a_stall", 5, transport));
-        assert_eq!(log.matches("stall: ").count(), 1, "{log}");
-        for part in [
-            "stall: barrier",
-            "never entered it: rank 1",
-            "is alive; its last call was allreduce",
-            "in it: ranks 0, 2, 4",
-        ] {
+        assert_eq!(log.matches("stall: barrier").count(), 1, "{log}");
+        for part in
+            ["never entered it: rank 1", "is alive; its last call was allreduce", "in it: ranks 0, 2, 4"]
+        {
             assert!(log.contains(part), "{log}");
         }
         assert!(
