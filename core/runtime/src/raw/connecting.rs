@@ -1,6 +1,5 @@
 //! The TLs' part in a meeting: connect, and agree on which of them work everywhere.
 
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tutti_component::{Capabilities, Error, Peer, PeerId, Result, Status};
 
@@ -119,7 +118,7 @@ impl Connecting {
             layers: layers.collect(),
             transports: transports.collect(),
             crowded_kernels,
-            selections: Mutex::default(),
+            ..Group::default()
         };
         // A broken TL matters only if nothing is left that serves the whole group.
         let failures =

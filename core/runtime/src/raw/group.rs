@@ -1,10 +1,11 @@
 //! The contexts that this one has met, and what each meeting agreed on.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tutti_component::{Capabilities, PeerId, TeamShape};
+use rustc_hash::FxHashMap;
+use tutti_component::{Capabilities, PeerId, Settings, TeamShape};
 
 use super::placement::Placement;
 use crate::registry::Entry;
@@ -15,7 +16,7 @@ use crate::settings::Config;
 #[derive(Default)]
 pub(super) struct Peers {
     known: Vec<(u64, Placement)>,
-    by_endpoint: HashMap<u64, PeerId>,
+    by_endpoint: FxHashMap<u64, PeerId>,
 }
 
 impl Peers {
@@ -57,7 +58,9 @@ pub(super) struct Group {
     pub transports: Vec<Agreed>,
     pub crowded_kernels: BTreeSet<u64>,
     /// Teams of one shape share their score maps, which keeps a team small and quick to make.
-    pub selections: Mutex<HashMap<TeamShape, Arc<Selection>>>,
+    pub selections: Mutex<FxHashMap<TeamShape, Arc<Selection>>>,
+    /// They share each TL's settings too, by its slot.
+    pub settings: Mutex<FxHashMap<(TeamShape, usize), Arc<Settings>>>,
 }
 
 impl Group {
@@ -69,5 +72,11 @@ impl Group {
             Arc::new(Selection::new(config, &shape, &layers, &transports))
         };
         self.selections.lock().entry(shape).or_insert_with(build).clone()
+    }
+
+    /// The settings of one of its TLs on a team of this shape.
+    pub fn settings(&self, config: &Config, shape: TeamShape, tl: &Agreed) -> Arc<Settings> {
+        let look_up = || Arc::new(config.settings_for(tl.entry, &shape));
+        self.settings.lock().entry((shape, tl.slot)).or_insert_with(look_up).clone()
     }
 }

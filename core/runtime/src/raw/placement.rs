@@ -134,12 +134,22 @@ pub fn would_be_crowded(ranks: usize) -> bool {
 fn is_crowded(ranks: &[&Placement]) -> bool {
     // A launcher may bind each rank to a core of its own, so one rank's mask says nothing alone.
     let union: BTreeSet<u16> = ranks.iter().flat_map(|rank| &rank.cpus).copied().collect();
-    let masks: BTreeSet<_> = ranks.iter().map(|rank| &rank.cpus).chain([&union]).collect();
-    let quotas: BTreeSet<_> = ranks.iter().flat_map(|rank| &rank.quotas).collect();
-    let confined_to = |mask| ranks.iter().filter(|rank| rank.cpus.is_subset(mask)).count();
-    let charged_to = |quota| ranks.iter().filter(|rank| rank.quotas.contains(quota)).count() as u64;
+    let mut masks: BTreeSet<_> = [&union].into();
+    let (mut by_first_cpu, mut charged) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, u64>::new());
+    for rank in ranks {
+        masks.insert(&rank.cpus);
+        by_first_cpu.entry(rank.cpus.first().copied()).or_default().push(&rank.cpus);
+        BTreeSet::from_iter(&rank.quotas)
+            .into_iter()
+            .for_each(|quota| *charged.entry(quota).or_default() += 1);
+    }
+    // Only masks that start within a mask can lie in it, which spares comparing every two.
+    let confined_to = |mask: &BTreeSet<u16>| {
+        let starting_within = mask.iter().filter_map(|&cpu| by_first_cpu.get(&Some(cpu))).flatten();
+        starting_within.filter(|other| other.is_subset(mask)).count()
+    };
     masks.into_iter().any(|mask| confined_to(mask) > mask.len())
-        || quotas.into_iter().any(|quota| charged_to(quota) > quota.millicores.div_ceil(1000))
+        || charged.into_iter().any(|(quota, ranks)| ranks > quota.millicores.div_ceil(1000))
 }
 
 #[cfg(test)]

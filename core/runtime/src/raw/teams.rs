@@ -1,8 +1,8 @@
 //! A context's teams. A team is a rank map and an identity, and making one costs no communication.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use slab::Slab;
 use strum::VariantArray;
 use tutti_component::{
@@ -37,7 +37,7 @@ pub(super) struct TeamState {
     /// Requests not yet finalized. A destroyed team lingers until the last of them goes.
     pub requests: usize,
     pub is_destroyed: bool,
-    pub subteams: HashMap<Vec<Rank>, TeamId>,
+    pub subteams: FxHashMap<Vec<Rank>, TeamId>,
 }
 
 impl TeamState {
@@ -62,7 +62,7 @@ pub(super) struct Teams {
     pub home: Option<Arc<Group>>,
     live: Slab<TeamState>,
     /// How many teams each combination of members and client id has had, since clients reuse ids.
-    generations: HashMap<u64, u64>,
+    generations: FxHashMap<u64, u64>,
 }
 
 impl std::ops::Index<TeamId> for Teams {
@@ -83,7 +83,7 @@ impl std::ops::IndexMut<TeamId> for Teams {
 
 impl Teams {
     pub fn new(config: Config, peers: Peers) -> Self {
-        Self { config, peers, home: None, live: Slab::new(), generations: HashMap::new() }
+        Self { config, peers, home: None, live: Slab::new(), generations: FxHashMap::default() }
     }
 
     /// The team behind a handle, unless it has been destroyed.
@@ -150,7 +150,7 @@ impl Teams {
             known_to: 0,
             requests: 0,
             is_destroyed: false,
-            subteams: HashMap::new(),
+            subteams: FxHashMap::default(),
         };
         Ok(self.live.insert(state) as TeamId)
     }
@@ -188,7 +188,7 @@ impl Teams {
 
 /// Numbers `keys` in order of first appearance, and counts how often each number occurs.
 fn number(keys: impl Iterator<Item = u64>) -> (Vec<u32>, Vec<u32>) {
-    let (mut seen, mut counts) = (HashMap::new(), Vec::new());
+    let (mut seen, mut counts) = (FxHashMap::default(), Vec::new());
     let numbers = keys.map(|key| {
         let number = *seen.entry(key).or_insert(counts.len());
         counts.resize(seen.len(), 0);

@@ -119,12 +119,9 @@ impl Transports {
             let state = &teams[team];
             if state.known_to & 1 << slot == 0 {
                 let agreed = state.group.transports.iter().find(|agreed| agreed.slot == slot);
-                let settings = teams.config.settings_for(entry, &state.shape);
-                transport.create_team(
-                    &state.info(team),
-                    agreed.expect("it is a candidate").capabilities,
-                    &settings,
-                )?;
+                let agreed = agreed.expect("it is a candidate");
+                let settings = state.group.settings(&teams.config, state.shape, agreed);
+                transport.create_team(&state.info(team), agreed.capabilities, &settings)?;
                 teams[team].known_to |= 1 << slot;
             }
             transport.init(task, team, algorithm, call)

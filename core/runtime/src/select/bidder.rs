@@ -15,7 +15,7 @@ use crate::settings::core::REPRODUCIBLE;
 use crate::settings::tune::Rule;
 use crate::settings::{Config, Origin};
 
-/// What a finished map keeps of a component, to explain itself.
+/// What a map needs of a component to explain itself.
 #[derive(Clone, Debug)]
 pub(super) struct Profile {
     pub kind: Kind,
@@ -29,6 +29,7 @@ pub(super) struct Profile {
     pub rules: Vec<Origin>,
 }
 
+#[derive(Clone, Debug)]
 pub(super) struct Bidder {
     pub profile: Profile,
     /// By collective, then best first.

@@ -76,7 +76,7 @@ fn is_sized(collective: CollType) -> bool {
 
 impl ScoreMap {
     fn bid(&self, candidate: &Candidate) -> Bid {
-        let profile = &self.profiles[usize::from(candidate.component)];
+        let profile = self.profile(candidate);
         let algorithm =
             profile.algorithms.get(usize::from(candidate.algorithm)).filter(|_| candidate.score > 0);
         let rule = candidate.rule.map(|index| profile.rules[usize::from(index)].clone());
@@ -105,7 +105,7 @@ impl ScoreMap {
             Rival { bid: self.bid(rival), reason: reason.into() }
         });
         let absent = (0..)
-            .zip(&self.profiles)
+            .zip(self.profiles())
             .filter(|(index, _)| listed.iter().all(|other| other.component != *index));
         let absent = absent.map(|(_, profile)| Rival {
             bid: Bid {
@@ -122,7 +122,7 @@ impl ScoreMap {
     /// The components, such as `tl/shm`, that offer a collective on this memory at some size.
     pub fn offering(&self, collective: CollType, memory: MemoryType) -> impl Iterator<Item = String> {
         let able =
-            self.profiles.iter().filter(move |profile| profile.offered[collective as usize].contains(memory));
+            self.profiles().filter(move |profile| profile.offered[collective as usize].contains(memory));
         able.map(Profile::to_string)
     }
 

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::ops::RangeInclusive;
+use std::sync::OnceLock;
 
 use strum::{EnumCount, VariantArray};
 use tutti_component::{AlgorithmId, CollType, MemoryType, Score};
@@ -37,20 +38,23 @@ struct Band {
 /// The candidates among the CLs, or among the TLs, for every call on one shape of team.
 #[derive(Clone, Debug)]
 pub struct ScoreMap {
-    /// Where each run of bands starts. A run ends with a band that reaches `usize::MAX`.
-    runs: [[u32; MemoryType::COUNT]; CollType::COUNT],
-    bands: Vec<Band>,
-    candidates: Vec<Candidate>,
-    pub(super) profiles: Vec<Profile>,
+    bidders: Vec<Bidder>,
+    /// By collective. Each is made on first use, since most teams run only a few.
+    tables: [OnceLock<Table>; CollType::COUNT],
 }
 
 impl ScoreMap {
+    pub(super) fn new(bidders: Vec<Bidder>) -> Self {
+        Self { bidders, tables: Default::default() }
+    }
+
     /// The best candidate for a call, then its fallbacks. `bytes` is
     /// [`Collective::bytes`](tutti_component::Collective::bytes).
     #[inline]
     pub fn candidates(&self, collective: CollType, memory: MemoryType, bytes: usize) -> &[Candidate] {
-        let band = self.band(collective, memory, bytes);
-        &self.candidates[band.start as usize..][..band.live.into()]
+        let table = self.table(collective);
+        let band = table.band(memory, bytes);
+        &table.candidates[band.start as usize..][..band.live.into()]
     }
 
     /// The candidates, and after them those that a rule withdrew.
@@ -60,7 +64,8 @@ impl ScoreMap {
         memory: MemoryType,
         bytes: usize,
     ) -> &[Candidate] {
-        self.listed(self.band(collective, memory, bytes))
+        let table = self.table(collective);
+        table.listed(table.band(memory, bytes))
     }
 
     /// The ranges of sizes within which the candidates stay the same, in rising order.
@@ -69,13 +74,62 @@ impl ScoreMap {
         collective: CollType,
         memory: MemoryType,
     ) -> impl Iterator<Item = RangeInclusive<usize>> {
-        let from = move |first| first..=self.band(collective, memory, first).last_byte;
+        let from = move |first| first..=self.table(collective).band(memory, first).last_byte;
         std::iter::successors(Some(from(0)), move |before| before.end().checked_add(1).map(from))
     }
 
+    /// By [`Candidate::component`].
+    pub(super) fn profiles(&self) -> impl Iterator<Item = &Profile> {
+        self.bidders.iter().map(|bidder| &bidder.profile)
+    }
+
+    pub(super) fn profile(&self, candidate: &Candidate) -> &Profile {
+        &self.bidders[usize::from(candidate.component)].profile
+    }
+
     #[inline]
-    fn band(&self, collective: CollType, memory: MemoryType, bytes: usize) -> &Band {
-        let mut index = self.runs[collective as usize][memory as usize] as usize;
+    fn table(&self, collective: CollType) -> &Table {
+        self.tables[collective as usize].get_or_init(|| Table::new(&self.bidders, collective))
+    }
+}
+
+/// The candidates for one collective.
+#[derive(Clone, Debug, Default)]
+struct Table {
+    /// Where each run of bands starts. A run ends with a band that reaches `usize::MAX`.
+    runs: [u32; MemoryType::COUNT],
+    bands: Vec<Band>,
+    candidates: Vec<Candidate>,
+}
+
+impl Table {
+    fn new(bidders: &[Bidder], collective: CollType) -> Self {
+        let mut table = Self::default();
+        let bids: Vec<_> = bidders.iter().map(|bidder| bidder.of(collective)).collect();
+        let ranges: Vec<_> = bids.iter().flat_map(Bids::ranges).collect();
+        for (index, &memory) in MemoryType::VARIANTS.iter().enumerate() {
+            // Memory types that no offer or rule tells apart share one run.
+            let twin = MemoryType::VARIANTS[..index].iter().position(|&earlier| {
+                ranges.iter().all(|(types, ..)| types.contains(earlier) == types.contains(memory))
+            });
+            table.runs[index] = match twin {
+                Some(twin) => table.runs[twin],
+                None => {
+                    let relevant = ranges.iter().filter(|(types, ..)| types.contains(memory));
+                    // A boundary that two rules share may go to either, so it is a band of its own.
+                    let ends = relevant.flat_map(|&(_, first, last)| {
+                        [first.saturating_sub(1), first, last.saturating_sub(1), last]
+                    });
+                    table.push_run(&bids, memory, ends.collect())
+                }
+            };
+        }
+        table
+    }
+
+    #[inline]
+    fn band(&self, memory: MemoryType, bytes: usize) -> &Band {
+        let mut index = self.runs[memory as usize] as usize;
         while self.bands[index].last_byte < bytes {
             index += 1;
         }
@@ -86,42 +140,7 @@ impl ScoreMap {
         &self.candidates[band.start as usize..][..band.all.into()]
     }
 
-    pub(super) fn new(bidders: Vec<Bidder>) -> Self {
-        let mut map = Self {
-            runs: Default::default(),
-            bands: Vec::new(),
-            candidates: Vec::new(),
-            profiles: Vec::new(),
-        };
-        for &collective in CollType::VARIANTS {
-            let bids: Vec<_> = bidders.iter().map(|bidder| bidder.of(collective)).collect();
-            let ranges: Vec<_> = bids.iter().flat_map(Bids::ranges).collect();
-            for (index, &memory) in MemoryType::VARIANTS.iter().enumerate() {
-                // Memory types that no offer or rule tells apart share one run.
-                let twin = MemoryType::VARIANTS[..index].iter().position(|&earlier| {
-                    ranges.iter().all(|(types, ..)| types.contains(earlier) == types.contains(memory))
-                });
-                map.runs[collective as usize][index] = match twin {
-                    Some(twin) => map.runs[collective as usize][twin],
-                    None => {
-                        let relevant = ranges.iter().filter(|(types, ..)| types.contains(memory));
-                        // A boundary that two rules share may go to either, so it is a band of its own.
-                        let ends = relevant.flat_map(|&(_, first, last)| {
-                            [first.saturating_sub(1), first, last.saturating_sub(1), last]
-                        });
-                        map.push_run(&bids, memory, ends.collect())
-                    }
-                };
-            }
-        }
-        map.bands.shrink_to_fit();
-        map.candidates.shrink_to_fit();
-        map.profiles = bidders.into_iter().map(|bidder| bidder.profile).collect();
-        map.profiles.shrink_to_fit();
-        map
-    }
-
-    /// Adds the bands of one collective and memory type, which can end only at `ends`.
+    /// Adds the bands of one memory type, which can end only at `ends`.
     fn push_run(&mut self, bids: &[Bids<'_>], memory: MemoryType, mut ends: Vec<usize>) -> u32 {
         ends.push(usize::MAX);
         ends.sort_unstable();

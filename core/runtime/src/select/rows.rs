@@ -36,7 +36,7 @@ pub(super) struct Claim {
 }
 
 /// What one row asks of one component.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(super) struct Steer {
     pub collective: CollType,
     pub memory: MemoryTypes,
