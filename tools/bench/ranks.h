@@ -1,10 +1,13 @@
 /* What both benchmarks need of UCC's C interface. Ranks may be threads or forked processes. */
+#include <linux/futex.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <ucc/api/ucc.h>
+#include <unistd.h>
 
 #define REQUIRE(condition) \
     ((condition) ? (void)0 : (fprintf(stderr, "%s:%d: expected %s\n", __FILE__, __LINE__, #condition), _Exit(1)))
@@ -15,7 +18,8 @@ enum { MOST_RANKS = 64, MOST_BYTES_FROM_A_RANK = 1 << 14 };
 static int ranks;
 static struct board {
     pthread_barrier_t barrier;
-    char gathered[MOST_RANKS * MOST_BYTES_FROM_A_RANK];
+    _Atomic int arrivals, rounds;
+    char gathered[2][MOST_RANKS * MOST_BYTES_FROM_A_RANK];
 } *board;
 
 static void *map_shared(size_t bytes) {
@@ -36,17 +40,34 @@ static void open_board(int size) {
 /* It sleeps, so a rank that waits outside the library does no work. */
 static void meet(void) { pthread_barrier_wait(&board->barrier); }
 
-static ucc_status_t allgather(void *mine, void *all, size_t size, void *rank, void **request) {
+struct exchange {
+    int rank, round;
+    void *all;
+    size_t size;
+};
+
+static ucc_status_t start_allgather(void *mine, void *all, size_t size, void *info, void **request) {
+    struct exchange *exchange = *request = info;
     REQUIRE(size <= MOST_BYTES_FROM_A_RANK);
-    memcpy(board->gathered + (size_t)rank * size, mine, size);
-    meet();
-    memcpy(all, board->gathered, ranks * size);
-    meet();
-    *request = board;
+    exchange->all = all, exchange->size = size, exchange->round++;
+    memcpy(board->gathered[exchange->round % 2] + exchange->rank * size, mine, size);
+    if (++board->arrivals == exchange->round * ranks) {
+        board->rounds++;
+        syscall(SYS_futex, &board->rounds, FUTEX_WAKE, ranks, NULL);
+    }
     return UCC_OK;
 }
 
-static ucc_status_t is_over(void *request) { return request == board ? UCC_OK : UCC_ERR_INVALID_PARAM; }
+/* It sleeps too, but not for long: the library may still have peers to answer. */
+static ucc_status_t test_allgather(void *request) {
+    struct exchange *exchange = request;
+    syscall(SYS_futex, &board->rounds, FUTEX_WAIT, exchange->round - 1, &(struct timespec){.tv_nsec = 20000000});
+    if (board->rounds < exchange->round) return UCC_INPROGRESS;
+    memcpy(exchange->all, board->gathered[exchange->round % 2], ranks * exchange->size);
+    return UCC_OK;
+}
+
+static ucc_status_t free_allgather(void *request __attribute__((unused))) { return UCC_OK; }
 
 static ucc_lib_h make_lib(void) {
     ucc_lib_params_t params = {.mask = UCC_LIB_PARAM_FIELD_THREAD_MODE, .thread_mode = UCC_THREAD_SINGLE};
@@ -59,9 +80,10 @@ static ucc_lib_h make_lib(void) {
 }
 
 static ucc_context_h make_context(ucc_lib_h lib, int rank) {
+    struct exchange exchange = {.rank = rank};
     ucc_context_params_t params = {
         .mask = UCC_CONTEXT_PARAM_FIELD_OOB,
-        .oob = {allgather, is_over, is_over, (void *)(size_t)rank, ranks, rank},
+        .oob = {start_allgather, test_allgather, free_allgather, &exchange, ranks, rank},
     };
     ucc_context_config_h config;
     ucc_context_h context;

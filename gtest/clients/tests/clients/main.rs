@@ -10,4 +10,5 @@ mod library;
 mod nccl_tuner;
 mod open_mpi;
 mod plugins;
+mod set_up;
 mod support;
