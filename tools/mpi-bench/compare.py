@@ -67,6 +67,10 @@ def prepare(peer: str, directory: Path) -> tuple[Path, Path]:
     return prefix, program
 
 
+def can_fetch(peer: str) -> bool:
+    return subprocess.run([HERE / "fetch-peer", peer], stdout=subprocess.DEVNULL, check=False).returncode == 0
+
+
 def line_up(
     tutti: Path, ranks: int, tcp: bool, on_ucx: bool, crowded: bool, directory: Path
 ) -> list[Library]:
@@ -103,6 +107,8 @@ def line_up(
 
     if crowded:
         note("MPICH is left out: this build never gives up its core to another rank")
+    elif not can_fetch("mpich"):
+        note("MPICH is left out: it could not be fetched")
     else:
         prefix, program = prepare("mpich", directory)
         mpiexec = [f"{prefix}/bin/mpiexec", "-iface", "lo", "-bind-to", "core", "-n", str(ranks)]
@@ -112,6 +118,8 @@ def line_up(
         note("Intel MPI is left out: on one host its collectives always use shared memory")
     elif os.uname().machine != "x86_64":
         note("Intel MPI is left out: it exists only for x86-64")
+    elif not can_fetch("intelmpi"):
+        note("Intel MPI is left out: it could not be fetched")
     else:
         prefix, program = prepare("intelmpi", directory)
         variables = {"I_MPI_ROOT": str(prefix), "I_MPI_FABRICS": "shm", "I_MPI_HYDRA_IFACE": "lo"}
@@ -156,7 +164,9 @@ def print_table(times: dict[Point, dict[str, float]], names: list[str]) -> None:
         row(point.collective, size_text(point.size), *figures, f"{ratios[point]:.2f}")
     lowest = min(ratios, key=lambda point: ratios[point])
     print(f"\nGeometric mean of the ratio: {statistics.geometric_mean(ratios.values()):.2f}.", end=" ")
-    print(f"Lowest: {ratios[lowest]:.2f}, for {lowest.collective} at {size_text(lowest.size)}.")
+    print(f"Lowest: {ratios[lowest]:.2f}, {lowest.collective} at {size_text(lowest.size)}.", end=" ")
+    over_ucc = statistics.geometric_mean(by_name["UCC"] / by_name["Tutti"] for by_name in times.values())
+    print(f"Over stock UCC: {over_ucc:.2f}.")
 
 
 def note(text: str) -> None:
