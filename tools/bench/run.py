@@ -50,12 +50,17 @@ def show(*command: str | Path) -> str:
     return done.stdout
 
 
+def with_rule(heading: re.Match[str]) -> str:
+    return f"\n{heading[0]}\n" + "|---:" * (heading[0].count("|") - 1) + "|"
+
+
 def show_test(target: str, name: str) -> None:
     """Prints the figures that one test counts. They do not depend on how it was optimised."""
     log = run(
         "cargo", "test", "--workspace", "--locked", "--quiet", "--test", target, "--", name, "--nocapture"
     )
-    print(re.sub(r"^(running \d|test result).*|^\.+", "", log, flags=re.MULTILINE).strip(), end="\n\n")
+    figures = re.sub(r"^(running \d|test ).*|^\.+", "", log, flags=re.MULTILINE).strip()
+    print(re.sub(r"(?m)^\| [A-Z].*", with_rule, figures), end="\n\n")
 
 
 class Bench:
