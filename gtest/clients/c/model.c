@@ -6,6 +6,8 @@
 
 enum { UNTOUCHED = -7, GAP = 2 };
 
+struct allocator model_memory = {malloc, free};
+
 #define IS(kind, set) ((1 << (kind) & (set)) != 0)
 #define OF(name) (1 << name)
 #define BOTH(name) (OF(name) | OF(name##V))
@@ -53,7 +55,7 @@ static void lay_out(struct model *m, struct side *side, bool has_many) {
         side->displacements[peer] = side->total;
         side->total += side->counts[peer] + (is_displaced ? GAP : 0);
     }
-    CHECK(side->data = malloc((side->total + GAP) * m->width * sizeof(int)));
+    CHECK(side->data = model_memory.allocate((side->total + GAP) * m->width * sizeof(int)));
 }
 
 void model_allocate(struct model *m) {
@@ -115,6 +117,6 @@ void model_check_ends(const struct model *m) {
 }
 
 void model_free(struct model *m) {
-    free(m->src.data);
-    free(m->dst.data);
+    model_memory.release(m->src.data);
+    model_memory.release(m->dst.data);
 }

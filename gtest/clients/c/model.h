@@ -4,6 +4,7 @@
 #define MODEL_H
 
 #include <stdbool.h>
+#include <stddef.h>
 
 enum { MAX_RANKS = 8 };
 
@@ -30,6 +31,12 @@ struct model {
     /* Set by model_allocate(). A broadcast's buffer is src. */
     struct side src, dst;
 };
+
+/* Where the buffers come from: malloc(), unless it is replaced. */
+extern struct allocator {
+    void *(*allocate)(size_t size);
+    void (*release)(void *buffer);
+} model_memory;
 
 bool is_rooted(enum kind kind);
 bool is_reduction(enum kind kind);

@@ -20,6 +20,7 @@ mod gpu;
 mod job;
 mod layout;
 mod live;
+mod memory;
 mod oob;
 mod rank;
 mod reference;
@@ -34,6 +35,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tutti::settings::Config;
 
 pub use gpu::use_gpu;
+pub use memory::Memory;
 pub use subject::Subject;
 pub use trace::traced;
 

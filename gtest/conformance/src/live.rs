@@ -13,6 +13,7 @@ use crate::case::{Base, Case};
 use crate::device;
 use crate::exercise::Exercise;
 use crate::gpu::{self, Mirror};
+use crate::memory::{Bytes, Memory};
 use crate::rank::Rank;
 use crate::trace::{runs_at_meetings, traced};
 
@@ -21,7 +22,7 @@ const MARGIN: usize = 128;
 
 /// An allocation that holds blocks, and guard bytes everywhere else.
 struct Region {
-    bytes: Vec<u8>,
+    bytes: Bytes,
     /// Where displacement 0 is, unless the base is at the end or NULL.
     start: usize,
     blocks: Vec<Range<usize>>,
@@ -31,7 +32,14 @@ struct Region {
 }
 
 impl Region {
-    fn new(case: &Case, lens: &[usize], has_displacements: bool, is_on_device: bool, rng: &mut Rng) -> Self {
+    fn new(
+        case: &Case,
+        lens: &[usize],
+        has_displacements: bool,
+        is_on_device: bool,
+        (memory, rank): (Memory, usize),
+        rng: &mut Rng,
+    ) -> Self {
         let is_scattered = has_displacements && case.is_scattered;
         let mut order: Vec<_> = (0..lens.len()).collect();
         if is_scattered {
@@ -43,7 +51,7 @@ impl Region {
             blocks[block] = end..end + lens[block];
             end += lens[block];
         }
-        let bytes = vec![GUARD; end + 3 * MARGIN];
+        let bytes = memory.allocate(rank, GUARD, end + 3 * MARGIN, rng);
         // A GPU's allocations are aligned, so there it is the offset that counts.
         let padding = if is_on_device && gpu::is_in_use() { 0 } else { bytes.as_ptr().align_offset(64) };
         let start = MARGIN + padding + if case.is_unaligned { rng.usize(1..64) } else { 0 };
@@ -83,11 +91,11 @@ impl Region {
     fn first_trespass(&self) -> Option<isize> {
         const CLEAN: [u8; 256] = [GUARD; 256];
         let fetched = self.mirror.as_ref().map(|mirror| {
-            let mut bytes = self.bytes.clone();
+            let mut bytes = self.bytes.to_vec();
             mirror.copy(&mut bytes, false);
             bytes
         });
-        let bytes = fetched.as_ref().unwrap_or(&self.bytes);
+        let bytes = fetched.as_deref().unwrap_or(&self.bytes);
         let chunk = bytes.chunks(CLEAN.len()).position(|chunk| chunk != &CLEAN[..chunk.len()])?;
         let at = (chunk * CLEAN.len()..).find(|&at| bytes[at] != GUARD)?;
         Some(at as isize - self.start as isize)
@@ -107,10 +115,10 @@ pub struct Buffers {
 impl Buffers {
     /// Lays out the buffers of `rank`, and describes them as UCC's clients do.
     pub fn new(case: &Case, rank: usize) -> (Self, Call) {
-        Self::on_gpu(case, rank, rank)
+        Self::of_job_rank(case, rank, rank, Memory::Ordinary)
     }
 
-    fn on_gpu(case: &Case, rank: usize, gpu: usize) -> (Self, Call) {
+    fn of_job_rank(case: &Case, rank: usize, job_rank: usize, memory: Memory) -> (Self, Call) {
         let case = &gpu::adapt(case);
         let rng = &mut Rng::with_seed(case.seed.rotate_left(17) ^ rank as u64);
         let (kind, lens) = (case.kind, [case.input_lens(rank), case.output_lens(rank)]);
@@ -123,9 +131,10 @@ impl Buffers {
 
         let (mut regions, mut places, mut sides) = (Vec::new(), [Vec::new(), Vec::new()], [None, None]);
         for side in (0..2).filter(|&side| !lens[side].is_empty() && (!shares || side == outer)) {
+            let is_on_device = case.on_device[side].has(rank);
             let mut region =
-                Region::new(case, &lens[side], is_displaced[side], case.on_device[side].has(rank), rng);
-            region.mirror = region.is_on_device.then(|| Mirror::new(gpu, &mut region.bytes)).flatten();
+                Region::new(case, &lens[side], is_displaced[side], is_on_device, (memory, job_rank), rng);
+            region.mirror = region.is_on_device.then(|| Mirror::new(job_rank, &mut region.bytes)).flatten();
             let slot = match kind {
                 Bcast => 0,
                 ReduceScatter | ReduceScatterv if shares => 1,
@@ -188,7 +197,7 @@ impl<'a> Live<'a> {
         }
         options.persistent |= case.rounds > 1;
         // The arrays of the call are freed at once, as some clients do.
-        let (buffers, call) = Buffers::on_gpu(case, seat, rank.index);
+        let (buffers, call) = Buffers::of_job_rank(case, seat, rank.index, rank.setup.memory);
         let request = rank.try_init(team, &Call { root, ..call }, &options);
         let request = request.unwrap_or_else(|error| panic!("init refused {case:?}: {error}"));
         assert_eq!(request.status(), Request::INITIALIZED);

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use tutti::registry::{self, Entry};
 use tutti_component::{AlgorithmInfo, Kind, Manifest};
 
+use crate::memory::Memory;
+
 /// A transport layer that takes the suite.
 pub struct Subject {
     pub(crate) kind: Kind,
@@ -14,6 +16,7 @@ pub struct Subject {
     components: Vec<&'static Entry>,
     pub(crate) rounds_once_up_to: usize,
     partner: Option<&'static str>,
+    pub(crate) memory: Memory,
 }
 
 impl Subject {
@@ -28,6 +31,7 @@ impl Subject {
             components,
             rounds_once_up_to: 256,
             partner: None,
+            memory: Memory::Ordinary,
         }
     }
 
@@ -64,6 +68,11 @@ impl Subject {
         Self { partner: Some(partner), ..self }
     }
 
+    /// Puts its buffers in this memory. Unless that is ordinary, it takes only the tests that this bears on.
+    pub fn memory(self, memory: Memory) -> Self {
+        Self { memory, ..self }
+    }
+
     pub(crate) fn manifest(&self) -> &'static Manifest {
         let is_it = |entry: &&&Entry| entry.kind() == self.kind && entry.manifest.name == self.name;
         let entry = self.components.iter().find(is_it);
@@ -95,6 +104,7 @@ impl Subject {
             components,
             forced: Vec::new(),
             partner: self.partner,
+            memory: self.memory,
         }
     }
 }
@@ -110,6 +120,7 @@ pub struct Setup {
     pub forced: Vec<AlgorithmInfo>,
     /// See [`Subject::beside`].
     pub partner: Option<&'static str>,
+    pub memory: Memory,
 }
 
 impl Setup {
@@ -155,6 +166,8 @@ impl PartialEq for Setup {
     fn eq(&self, other: &Self) -> bool {
         let addresses =
             |setup: &Self| setup.components.iter().map(|&e| e as *const Entry).collect::<Vec<_>>();
-        self.variables == other.variables && addresses(self) == addresses(other)
+        self.variables == other.variables
+            && self.memory == other.memory
+            && addresses(self) == addresses(other)
     }
 }

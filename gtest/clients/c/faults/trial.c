@@ -17,6 +17,11 @@ void prepare(struct trial *trial, ucc_team_h team, enum kind kind, int count, in
     trial->args = describe(&trial->model, (struct form){.datatype = UCC_DT_INT32}, trial->room);
 }
 
+void limit(struct trial *trial, double seconds) {
+    trial->args.mask |= UCC_COLL_ARGS_FIELD_FLAGS;
+    trial->args.flags = UCC_COLL_ARGS_FLAG_TIMEOUT, trial->args.timeout = seconds;
+}
+
 void post(struct trial *trial, ucc_team_h team) {
     OK(ucc_collective_init(&trial->args, &trial->request, team));
     OK(ucc_collective_post(trial->request));

@@ -24,6 +24,8 @@ int size_of(ucc_team_h team);
 /* The arguments may be changed between these two. */
 void prepare(struct trial *trial, ucc_team_h team, enum kind kind, int count, int root);
 void post(struct trial *trial, ucc_team_h team);
+/* Gives a prepared trial a timeout. */
+void limit(struct trial *trial, double seconds);
 /* Waits, checks the data if the call claims success, and frees everything. */
 ucc_status_t conclude(struct trial *trial);
 ucc_status_t attempt(ucc_team_h team, enum kind kind, int count, int root);

@@ -1,11 +1,6 @@
 /* Ranks that are late: being waited for, timing out, and stall reports. */
 #include "trial.h"
 
-static void limit(struct trial *trial, double seconds) {
-    trial->args.mask |= UCC_COLL_ARGS_FIELD_FLAGS;
-    trial->args.flags = UCC_COLL_ARGS_FLAG_TIMEOUT, trial->args.timeout = seconds;
-}
-
 static void poll_for(double seconds) {
     for (double until = now() + seconds; now() < until; usleep(2000)) OK(ucc_context_progress(context));
 }

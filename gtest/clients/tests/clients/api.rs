@@ -1,20 +1,27 @@
 //! The scenarios of the plain C clients, each on forked ranks.
 
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::LazyLock;
 
 use crate::support::{command, compile, repository, run, scratch, skip};
 
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     let files = "harness.c model.c describe.c collectives.c footprint.c queries.c refusals.c requests.c \
-                 teams.c zero_copy.c";
+                 teams.c zero_copy.c memory.c";
     let files: Vec<_> = files.split(' ').collect();
     compile("api", &files, &repository("core/capi/include"), &scratch().join("libucc.so.1"))
 });
 
-fn run_scenario(name: &str, ranks: u32) {
+pub fn scenario(name: &str, ranks: u32) -> Command {
+    let mut command = command(&*PROGRAM);
     // Tests share the cores, so a waiting rank must give up its own.
-    print!("{}", run(command(&*PROGRAM).env("UCC_CROWDED", "y").args([name, &ranks.to_string()])));
+    command.env("UCC_CROWDED", "y").args([name, &ranks.to_string()]);
+    command
+}
+
+fn run_scenario(name: &str, ranks: u32) {
+    print!("{}", run(&mut scenario(name, ranks)));
 }
 
 macro_rules! scenarios {

@@ -13,7 +13,7 @@ const ALL: &[&str] = &["shm", "tcp", "ucp"];
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     let files = "harness.c model.c describe.c faults/trial.c faults/deaths.c faults/waits.c faults/mismatches.c \
                  faults/surroundings.c faults/strangers.c faults/chaos.c faults/soak.c faults/setup.c \
-                 faults/reproducible.c";
+                 faults/reproducible.c faults/zero_copy.c memory.c";
     let files: Vec<_> = files.split(' ').collect();
     compile("faults", &files, &repository("core/capi/include"), &scratch().join("libucc.so.1"))
 });
@@ -27,7 +27,7 @@ fn playing(mut command: Command, name: &str, ranks: u32, transport: &str) -> Com
     command
 }
 
-fn scenario(name: &str, ranks: u32, transport: &str) -> Command {
+pub fn scenario(name: &str, ranks: u32, transport: &str) -> Command {
     playing(command(&*PROGRAM), name, ranks, transport)
 }
 

@@ -12,3 +12,4 @@ mod open_mpi;
 mod plugins;
 mod set_up;
 mod support;
+mod zero_copy;

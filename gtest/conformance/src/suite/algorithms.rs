@@ -19,17 +19,18 @@ const RANKS: usize = 11;
 const TEAMS: [&[usize]; 3] = [&[11], &[8, 3], &[5, 2, 1]];
 const SMALL_SEGMENT: usize = 64;
 
+/// The first algorithm of every collective, then the second, and so on.
+pub fn forced_sets(subject: &Subject) -> impl Iterator<Item = Vec<AlgorithmInfo>> {
+    let algorithms = &subject.manifest().algorithms;
+    let of = move |&kind: &CollType| algorithms.iter().filter(move |info| info.collective == kind);
+    let set = move |nth| Vec::from_iter(CollType::VARIANTS.iter().filter_map(|k| of(k).nth(nth).copied()));
+    (0..).map(set).take_while(|forced| !forced.is_empty())
+}
+
 pub fn trials(subject: &'static Subject) -> Vec<Trial> {
-    let of =
-        |&kind: &CollType| subject.manifest().algorithms.iter().filter(move |info| info.collective == kind);
     let mut trials = Vec::new();
-    // One job forces the nth algorithm of every collective, and so serves up to 16 tests.
-    for nth in 0.. {
-        let forced: Vec<AlgorithmInfo> =
-            CollType::VARIANTS.iter().filter_map(|k| of(k).nth(nth).copied()).collect();
-        if forced.is_empty() {
-            break;
-        }
+    // One job forces a whole set, and so serves up to 16 tests.
+    for forced in forced_sets(subject) {
         let setup = subject.setup().force(forced.clone());
         let setups = [setup.clone(), device::attach(setup.segment(SMALL_SEGMENT))];
         for AlgorithmInfo { collective, name, .. } in forced {

@@ -12,6 +12,7 @@ mod scheduler;
 mod selection;
 mod stages;
 mod teams;
+mod zero_copy;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -22,6 +23,7 @@ use tutti::registry::Entry;
 use tutti_component::{CollType, Component, Kind};
 
 use crate::case::{Case, Who};
+use crate::memory::Memory;
 use crate::subject::Subject;
 use crate::watch::TEST;
 
@@ -70,6 +72,23 @@ const OF_A_CL: &[(&str, Test)] = tests! {
     properties: random_programs_with_defaults;
 };
 
+/// All that a TL takes on zero-copy buffers.
+const OF_ZERO_COPY: &[(&str, Test)] = tests! {
+    zero_copy: defaults_when_crowded, defaults_with_a_core_each, every_algorithm,
+        buffers_are_overwritten_the_moment_a_call_ends;
+    selection: ranks_differ_in_memory_type;
+    ordering: long_requests_in_opposite_orders, a_sleeper_blocks_no_other_team,
+        a_rank_stops_when_its_request_ends, a_rank_leaves_when_its_request_ends;
+    failures: a_timeout_ends_the_wait, mismatched_sizes_are_an_error;
+    properties: random_programs_with_defaults;
+};
+
+/// All that a CL takes on them.
+const OF_A_CL_ON_ZERO_COPY: &[(&str, Test)] = tests! {
+    selection: defaults_when_crowded;
+    failures: a_timeout_ends_the_wait;
+};
+
 /// Tests of the core, which need only the components that come with the first subject.
 const OF_THE_CORE: &[(&str, Test)] = tests! {
     scheduler: stages_wait_for_their_predecessors, chunks_overlap_up_to_the_depth, an_error_stops_every_stage,
@@ -82,9 +101,17 @@ pub fn trials(subjects: Vec<&'static Subject>) -> Vec<Trial> {
     };
     let mut trials = Vec::new();
     for &subject in &subjects {
-        let tests = if subject.kind == Kind::Cl { OF_A_CL } else { OF_EACH };
+        let is_ordinary = subject.memory == Memory::Ordinary;
+        let tests = match (subject.kind, is_ordinary) {
+            (Kind::Cl, true) => OF_A_CL,
+            (Kind::Cl, false) => OF_A_CL_ON_ZERO_COPY,
+            (_, true) => OF_EACH,
+            (_, false) => OF_ZERO_COPY,
+        };
         trials.extend(tests.iter().map(|test| named(subject.label, subject, test)));
-        trials.extend(algorithms::trials(subject));
+        if is_ordinary {
+            trials.extend(algorithms::trials(subject));
+        }
     }
     if let Some(&subject) = subjects.first() {
         trials.extend(OF_THE_CORE.iter().map(|test| named("core", subject, test)));

@@ -1,0 +1,42 @@
+/* Buffers that change once their owner has given up, while its peers may still read them. */
+#include "trial.h"
+
+enum fate { OVERWRITTEN, FREED, REUSED, FATES };
+
+/* Rank 0 gives up, and the others come only when its buffers have met their fate. */
+static void give_up(enum kind kind, int count, enum fate fate) {
+    struct trial trial = {0};
+    struct model next;
+    /* Rank 0 is always among the senders. */
+    bool is_gathered = kind == GATHER || kind == GATHERV || kind == REDUCE;
+    prepare(&trial, world, kind, count, is_gathered ? 1 : 0);
+    limit(&trial, rank == 0 ? 0.001 : 0.01);
+    if (rank != 0) meet();
+    post(&trial, world);
+    await(trial.request);
+    if (rank != 0) {
+        /* If the call succeeded, this requires the data that rank 0 posted. */
+        conclude(&trial);
+        return meet();
+    }
+    next = trial.model;
+    if (fate != OVERWRITTEN) conclude(&trial);
+    if (fate == REUSED) model_allocate(&next);
+    if (fate != FREED) model_fill(&next, 1);
+    CHECK(next.src.data == trial.model.src.data);
+    /* The others make their call between these two. */
+    meet(), meet();
+    if (fate == OVERWRITTEN) OK(ucc_collective_finalize(trial.request));
+    if (fate != FREED) model_free(&next);
+}
+
+SCENARIO(a_late_peer_never_gets_new_data) {
+    start(UCC_THREAD_SINGLE);
+    for (int kind = 0; kind < KINDS; kind++) {
+        if (kind == BARRIER || kind == FANIN || kind == FANOUT) continue;
+        for (int fate = 0; fate < FATES; fate++) give_up(kind, 3001, fate);
+        give_up(kind, 100003, kind % FATES);
+    }
+    check_world();
+    stop();
+}
