@@ -4,6 +4,7 @@ allreduce  a few sizes, beside Gloo (and NCCL on GPUs) and a Python backend that
 ddp        a training step, beside the same and a hook that does not communicate
 sweep      every power of two from 2 bytes up, checked
 
+On the CPU, the first two also time Tutti on zero-copy tensors and buckets.
 A figure is the median over turns of the slowest rank's mean time. The contenders take turns.
 """
 
@@ -21,9 +22,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
+from tutti_ccl import zero_copy
 
 Action = Callable[[], object]
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+ZERO_COPY = "Tutti, zero-copy"
 
 
 class Idle(dist.ProcessGroup):
@@ -84,11 +87,14 @@ def checked_allreduce(data: torch.Tensor, group: Any) -> Action:
 
 def allreduce(groups: dict[str, Any], options: argparse.Namespace) -> None:
     rivals = list(groups)[1:]
-    head("Bytes", *(f"{name} (µs)" for name in [*groups, "No-op"]), *(f"{name} ÷ Tutti" for name in rivals))
+    names = [*groups, *([ZERO_COPY] if options.device == "cpu" else []), "No-op"]
+    head("Bytes", *(f"{name} (µs)" for name in names), *(f"{name} ÷ Tutti" for name in rivals))
     idle = Idle(dist.get_rank(), dist.get_world_size())  # type: ignore[call-arg]
     for size in (8, 16 << 10, 256 << 10, 4 << 20, 64 << 20):
         data = torch.empty(size // 4, device=options.device)
         actions = {name: checked_allreduce(data, group) for name, group in groups.items()}
+        if ZERO_COPY in names:
+            actions[ZERO_COPY] = checked_allreduce(zero_copy.zeros(data.shape), groups["Tutti"])
         actions["No-op"] = functools.partial(dist.all_reduce, data, group=idle)
         times = compare(actions, options.turns, 0.1)
         ratios = (f"{times[name] / times['Tutti']:.1f}" for name in rivals)
@@ -117,9 +123,9 @@ def ddp(groups: dict[str, Any], options: argparse.Namespace) -> None:
     mallopt(M_MMAP_THRESHOLD, 32 << 20)
     inputs = torch.randn(16, 1024, device=options.device)
 
-    def trainer(group: Any, hook: Any = None) -> Action:
+    def trainer(group: Any, hook: Any = None, wrapper: Any = DistributedDataParallel) -> Action:
         layers = [layer for _ in range(8) for layer in (nn.Linear(1024, 1024), nn.ReLU())]
-        model = DistributedDataParallel(nn.Sequential(*layers).to(options.device), process_group=group)
+        model = wrapper(nn.Sequential(*layers).to(options.device), process_group=group)
         if hook:
             model.register_comm_hook(None, hook)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
@@ -135,6 +141,8 @@ def ddp(groups: dict[str, Any], options: argparse.Namespace) -> None:
         return step
 
     actions = {name: trainer(group) for name, group in groups.items()}
+    if options.device == "cpu":
+        actions[ZERO_COPY] = trainer(groups["Tutti"], wrapper=zero_copy.DistributedDataParallel)
     times = compare(actions | {"No-op hook": trainer(groups["Tutti"], noop_hook)}, options.turns, 0.2)
     head("Backend", "Step (ms)", "Overhead (ms)")
     for name, each in times.items():

@@ -279,6 +279,7 @@ impl Drop for Operation {
 fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Collective>()?;
     module.add_class::<Context>()?;
+    module.add_class::<crate::memory::Memory>()?;
     module.add_class::<Team>()?;
     module.add_class::<Operation>()
 }

@@ -27,6 +27,13 @@ class Context:
     def close(self) -> None: ...
 
 @final
+class Memory:
+    def __new__(cls, length: int) -> Memory:
+        """Allocates zeroed bytes of zero-copy memory for as long as it lives, or raises `MemoryError`."""
+    @property
+    def address(self) -> int: ...
+
+@final
 class Team:
     def run(self, collective: Collective, input: _Side, output: _Side, root: int, timeout: float) -> None:
         """Runs a call on host memory to its end. If a signal handler raises, the call is given up."""
