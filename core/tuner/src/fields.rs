@@ -6,6 +6,7 @@ use strum::VariantArray;
 use tutti_component::{CollType, Kind};
 
 use crate::columns::{COLUMNS, NAMES, REQUIRED};
+use crate::text::{excerpt, unit_bytes};
 use crate::{Algorithm, COLLECTIVES, Filter, Row, Target};
 
 /// Reads trimmed, lower-case fields in the standard order. An optional one may be empty.
@@ -43,16 +44,9 @@ impl Fields<'_> {
         let name = NAMES[column][0];
         match self.0[column] {
             "" if column < REQUIRED => Err(format!("{name} is empty")),
-            text => parse(text).map_err(|why| format!("{name} {} {why}", quoted(text))),
+            text => parse(text).map_err(|why| format!("{name} `{}` {why}", excerpt(text, 40))),
         }
     }
-}
-
-/// The user's text, made fit for one line of a message.
-fn quoted(text: &str) -> String {
-    const LONGEST: usize = 40;
-    let shown = text.chars().take(LONGEST).map(|c| if c.is_control() { '\u{fffd}' } else { c });
-    format!("`{}`", shown.chain(text.chars().nth(LONGEST).map(|_| '…')).collect::<String>())
 }
 
 /// Whether two names differ only in what stands between their words.
@@ -91,25 +85,19 @@ fn count(text: &str) -> Result<Option<u32>, &'static str> {
 fn size(text: &str) -> Result<u64, &'static str> {
     const MALFORMED: &str = "is not a size such as 512, 64K or 2G";
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let shift = match unit {
-        "" | "b" => 0,
-        "k" | "kb" | "kib" => 10,
-        "m" | "mb" | "mib" => 20,
-        "g" | "gb" | "gib" => 30,
-        "t" | "tb" | "tib" => 40,
-        _ if text.parse::<f64>().is_ok_and(f64::is_finite) => {
-            return Err("may have been rounded by a spreadsheet; write every digit, or a size such as 4G");
-        }
-        _ => return Err(MALFORMED),
+    let Some(unit) = unit_bytes(unit) else {
+        const ROUNDED: &str =
+            "may have been rounded by a spreadsheet; write every digit, or a size such as 4G";
+        return Err(if text.parse::<f64>().is_ok_and(f64::is_finite) { ROUNDED } else { MALFORMED });
     };
     let groups: Vec<_> = whole(number.trim_end()).split([',', ' ', '\u{a0}', '\u{202f}']).collect();
     let is_grouped =
-        shift == 0 && (1..=3).contains(&groups[0].len()) && groups[1..].iter().all(|group| group.len() == 3);
+        unit == 1 && (1..=3).contains(&groups[0].len()) && groups[1..].iter().all(|group| group.len() == 3);
     let digits = groups.concat();
     if (groups.len() > 1 && !is_grouped) || digits.is_empty() || !digits.bytes().all(|c| c.is_ascii_digit()) {
         return Err(MALFORMED);
     }
-    digits.parse().ok().and_then(|count: u64| count.checked_mul(1 << shift)).ok_or("is too large")
+    digits.parse().ok().and_then(|count: u64| count.checked_mul(unit)).ok_or("is too large")
 }
 
 impl FromStr for Target {

@@ -1,19 +1,18 @@
 //! A whole file, as editors and spreadsheets save it.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 
 use crate::columns::{Columns, REQUIRED};
+use crate::text::{self, numbered_lines};
 use crate::{Row, fields};
-
-/// The most bytes in a file. RCCL's largest has 7 KiB.
-const LARGEST: u64 = 1 << 20;
 
 /// The most rows, good or bad, which bounds the work of making a team and of checking the file.
 const MOST_ROWS: usize = 4096;
+
+/// The most skipped rows that a log names.
+const MOST_WARNINGS: usize = 20;
 
 /// The contents of a tuner file.
 #[derive(Clone, Debug, Default)]
@@ -33,16 +32,22 @@ pub struct Skipped {
     pub reason: String,
 }
 
+impl Skipped {
+    /// What to log about these lines of the file called `name`.
+    pub fn warnings(skipped: &[Self], name: &str) -> Vec<String> {
+        let warning = |Self { line, reason }: &Self| format!("{name}:{line}: {reason}; the row is skipped");
+        let mut warnings: Vec<_> = skipped.iter().take(MOST_WARNINGS).map(warning).collect();
+        if let more @ 1.. = skipped.len() - warnings.len() {
+            warnings.push(format!("{name}: {more} more row(s) are skipped; `tutti tune check` lists them"));
+        }
+        warnings
+    }
+}
+
 impl TunerFile {
     /// Reads a file, or says why none of it can be used.
     pub fn read(path: &Path) -> Result<Self, String> {
-        let mut bytes = Vec::new();
-        let outcome = File::open(path).and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes));
-        if outcome.map_err(|error| error.to_string())? as u64 > LARGEST {
-            return Err(format!("it is larger than {} MiB", LARGEST >> 20));
-        }
-        // This follows a byte-order mark to UTF-16.
-        Self::parse(&encoding_rs::UTF_8.decode(&bytes).0)
+        Self::parse(&text::read(path).map_err(|error| error.to_string())?)
     }
 
     /// Reads the text of a file.
@@ -52,8 +57,7 @@ impl TunerFile {
         }
         let (mut file, mut columns) = (Self::default(), Columns::standard());
         let mut readers = b",;\t".map(|separator| ReaderBuilder::new().delimiter(separator).build());
-        let text = text.replace("\r\n", "\n").to_ascii_lowercase();
-        for (line, text) in (1..).zip(text.split(['\n', '\r'])) {
+        for (line, text) in numbered_lines(&text.to_ascii_lowercase()) {
             // No field holds a `#`, so one starts a comment even inside a spreadsheet's quotes.
             let cells = cells(text.split('#').next().unwrap_or_default(), &mut readers);
             if cells.first().is_none_or(|first| first.starts_with("sep=")) {

@@ -10,6 +10,7 @@ mod fields;
 mod file;
 mod nccl;
 mod row;
+pub mod text;
 
 pub use file::{Skipped, TunerFile};
 pub use nccl::{Algorithm, COLLECTIVES, Protocol};

@@ -4,12 +4,9 @@ use std::env;
 use std::ffi::{CString, c_int};
 use std::path::PathBuf;
 
-use tutti_tuner::{Algorithm, COLLECTIVES, Filter, NCCL_VARIABLE, Protocol, Row, TunerFile};
+use tutti_tuner::{Algorithm, COLLECTIVES, Filter, NCCL_VARIABLE, Protocol, Row, Skipped, TunerFile};
 
 use crate::log::Log;
-
-/// The most skipped rows that are named. Every rank of every communicator names them.
-const MOST_WARNINGS: usize = 20;
 
 /// What NCCL asks about.
 pub struct Call {
@@ -51,12 +48,7 @@ impl Tuner {
     }
 
     fn adopt(&mut self, file: TunerFile, name: &str) {
-        for skipped in file.skipped.iter().take(MOST_WARNINGS) {
-            self.log.warn(&format!("{name}:{}: {}; the row is skipped", skipped.line, skipped.reason));
-        }
-        if let Some(more @ 1..) = file.skipped.len().checked_sub(MOST_WARNINGS) {
-            self.log.warn(&format!("{name}: {more} more row(s) are skipped; `tutti tune check` lists them"));
-        }
+        Skipped::warnings(&file.skipped, name).iter().for_each(|warning| self.log.warn(warning));
         let (rows, digest) = (file.rows.len(), file.digest());
         for row in file.rows {
             let on_team = Filter { pipe_ops: None, registered: None, ..row.filter };

@@ -9,8 +9,9 @@ use tutti_component::{
 };
 
 use super::Candidate;
+use super::reproducible::keep_rank_order;
 use super::rows::{self, Steer};
-use crate::registry::Entry;
+use crate::registry::{self, Entry};
 use crate::settings::core::REPRODUCIBLE;
 use crate::settings::tune::Rule;
 use crate::settings::{Config, Origin};
@@ -42,13 +43,7 @@ pub(super) struct Bidder {
 
 impl Bidder {
     pub fn new(config: &Config, shape: &TeamShape, entry: &Entry, capabilities: Capabilities) -> Self {
-        let exclusion = config.exclusion(entry).or_else(|| config.size_exclusion(entry, shape));
-        // A CL that names algorithms runs stages on teams of any size, and only some ranks would find no TL.
-        let is_staged = entry.kind() == Kind::Cl && !entry.manifest.algorithms.is_empty();
-        let mut transports =
-            crate::registry::components().iter().filter(|tl| is_staged && tl.kind() == Kind::Tl);
-        let exclusion =
-            exclusion.or_else(|| transports.find_map(|tl| config.size_exclusion(tl, &TeamShape::even(1, 1))));
+        let exclusion = exclusion(config, shape, entry);
         let settings = config.settings_for(entry, shape);
         let mut offers = match entry.component {
             Component::Cl(layer) if exclusion.is_none() => layer.offers(shape, &settings),
@@ -128,29 +123,15 @@ impl Bidder {
     }
 }
 
-/// The algorithms of a TL that reduce all inputs at once and in rank order, best for large calls first.
-const IN_RANK_ORDER: [&str; 5] = ["two_shot", "linear", "one_shot", "star", "gathered"];
-
-/// Replaces an algorithm whose rounding depends on more than the inputs, and says whether the
-/// component has one that does not.
-fn keep_rank_order(
-    entry: &Entry,
-    shape: &TeamShape,
-    collective: CollType,
-    algorithm: &mut AlgorithmId,
-) -> bool {
-    let algorithms = &entry.manifest.algorithms;
-    if !collective.reduces() || shape.size == 1 {
-        return true;
-    } else if entry.kind() == Kind::Cl {
-        // One that names algorithms reduces in stages.
-        return algorithms.iter().all(|info| info.collective != collective);
-    } else if algorithms.get(usize::from(*algorithm)).is_some_and(|info| IN_RANK_ORDER.contains(&info.name)) {
-        return true;
-    }
-    let find =
-        |name: &&str| algorithms.iter().position(|info| (info.collective, info.name) == (collective, name));
-    IN_RANK_ORDER.iter().find_map(find).inspect(|&index| *algorithm = index as AlgorithmId).is_some()
+/// The variable that keeps a component off such a team, if one does.
+fn exclusion(config: &Config, shape: &TeamShape, entry: &Entry) -> Option<Origin> {
+    // A CL that names algorithms runs stages on teams of any size, and only some ranks would find no TL.
+    let is_staged = entry.kind() == Kind::Cl && !entry.manifest.algorithms.is_empty();
+    let mut transports = registry::components().iter().filter(|tl| is_staged && tl.kind() == Kind::Tl);
+    config
+        .exclusion(entry)
+        .or_else(|| config.size_exclusion(entry, shape))
+        .or_else(|| transports.find_map(|tl| config.size_exclusion(tl, &TeamShape::even(1, 1))))
 }
 
 /// A component's offers and rules for one collective.

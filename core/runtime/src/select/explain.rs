@@ -1,15 +1,14 @@
-//! Accounts of a selection, read from the maps that the library itself uses.
+//! Why a selection gives one call to one component, read from the maps that the library itself uses.
 
 use std::fmt;
 
 use serde::Serialize;
-use strum::VariantArray;
 use tutti_component::{CollType, MemoryType, Score};
 
 use super::bidder::Profile;
 use super::{Candidate, ScoreMap, Selection};
 use crate::settings::Origin;
-use crate::settings::tune::{score_text, size_text};
+use crate::settings::tune::score_text;
 
 /// What would run one call, and why.
 #[derive(Clone, Debug, Serialize)]
@@ -70,12 +69,12 @@ impl Selection {
 }
 
 /// Whether ranks share a size to select by.
-fn is_sized(collective: CollType) -> bool {
+pub(super) fn is_sized(collective: CollType) -> bool {
     !collective.is_signal() && !collective.has_private_counts()
 }
 
 impl ScoreMap {
-    fn bid(&self, candidate: &Candidate) -> Bid {
+    pub(super) fn bid(&self, candidate: &Candidate) -> Bid {
         let profile = self.profile(candidate);
         let algorithm =
             profile.algorithms.get(usize::from(candidate.algorithm)).filter(|_| candidate.score > 0);
@@ -124,29 +123,6 @@ impl ScoreMap {
         let able =
             self.profiles().filter(move |profile| profile.offered[collective as usize].contains(memory));
         able.map(Profile::to_string)
-    }
-
-    /// The winner for each range of sizes that has one.
-    fn winners(&self, collective: CollType, memory: MemoryType) -> String {
-        let mut spans: Vec<(usize, usize, Option<&Candidate>)> = Vec::new();
-        for range in
-            self.ranges(collective, memory).filter(|range| is_sized(collective) || *range.start() == 0)
-        {
-            let winner = self.candidates(collective, memory, *range.start()).first();
-            match spans.last_mut() {
-                Some((_, last, before)) if *before == winner => *last = *range.end(),
-                _ => spans.push((*range.start(), *range.end(), winner)),
-            }
-        }
-        let spelt = spans.into_iter().filter_map(|(first, last, winner)| {
-            let sizes = if is_sized(collective) {
-                format!("{}-{} ", size_text(first), size_text(last))
-            } else {
-                String::new()
-            };
-            Some(format!("{sizes}{}", self.bid(winner?)))
-        });
-        spelt.collect::<Vec<_>>().join(" | ")
     }
 }
 
@@ -205,38 +181,5 @@ impl fmt::Display for Explanation {
                 .try_for_each(|rival| write!(f, "\n  not {}: {}", rival.bid, rival.reason))?;
         }
         Ok(())
-    }
-}
-
-/// The winners by size. Collectives and memory types that have the same ones share a line.
-impl fmt::Display for ScoreMap {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let by_collective = CollType::VARIANTS.iter().flat_map(|&collective| {
-            let memories = MemoryType::VARIANTS
-                .iter()
-                .filter(|&&memory| !collective.is_signal() || memory == MemoryType::Host);
-            let rows = grouped(memories.map(|&memory| (memory, self.winners(collective, memory))));
-            let served = rows.into_iter().filter(|(_, winners)| !winners.is_empty());
-            served.map(move |(memories, winners)| (collective, format!("on {memories}: {winners}")))
-        });
-        grouped(by_collective).iter().try_for_each(|(collectives, rest)| writeln!(f, "{collectives} {rest}"))
-    }
-}
-
-/// Each distinct text once, after a comma list of the names that have it.
-fn grouped(rows: impl Iterator<Item = (impl fmt::Display, String)>) -> Vec<(String, String)> {
-    let mut groups: Vec<(String, String)> = Vec::new();
-    for (name, text) in rows {
-        match groups.iter_mut().find(|(_, known)| *known == text) {
-            Some((names, _)) => *names += &format!(",{name}"),
-            None => groups.push((name.to_string(), text)),
-        }
-    }
-    groups
-}
-
-impl fmt::Display for Selection {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.layers, self.transports)
     }
 }

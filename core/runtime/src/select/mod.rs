@@ -1,18 +1,26 @@
 //! Which CL, TL and algorithm run a call. It depends only on the settings and the team's shape,
 //! so every rank, and a tool with no job, gets the same answer.
+//!
+//! A `bidder` is one component's offers under the user's TUNE rules and tuner `rows`. The `map` merges
+//! all bidders into the table that init looks a call up in.
 
 mod bidder;
 mod explain;
 mod map;
+mod paces;
+mod reproducible;
 mod rows;
+mod summary;
 
 use tutti_component::{Capabilities, TeamShape};
 
 use self::bidder::Bidder;
 pub use self::explain::{Bid, Choice, Explanation, Rival};
 pub use self::map::{Candidate, ScoreMap};
-pub(crate) use self::rows::{PACES, names, paces};
-pub use self::rows::{flaw, is_paced};
+pub use self::paces::is_paced;
+pub(crate) use self::paces::{PACES, paces};
+pub use self::rows::flaw;
+pub(crate) use self::rows::spells_out;
 use crate::registry::Entry;
 use crate::settings::Config;
 

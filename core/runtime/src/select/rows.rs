@@ -4,14 +4,11 @@ use std::ops::RangeInclusive;
 
 use strum::VariantArray;
 use tutti_component::{AlgorithmId, CollType, Kind, MemoryTypes, TeamShape};
-use tutti_tuner::{Algorithm, Filter, Protocol, Row, Target};
+use tutti_tuner::{Algorithm, Filter, Row, Target};
 
 use crate::registry::Entry;
 use crate::settings::Tuner;
 use crate::settings::spelling::unknown;
-
-/// The setting that a TL declares to be given the rows' protocols and channels. It is not the user's.
-pub(crate) const PACES: &str = "TUNER_PACES";
 
 /// What may stand in for one of NCCL's algorithms, best first: components, and algorithms of any TL.
 const fn stand_ins(algorithm: Algorithm) -> &'static [&'static str] {
@@ -86,10 +83,10 @@ fn resolve(row: &Row, entry: &Entry) -> Option<(Option<AlgorithmId>, Claim)> {
                 Some((Some(id), claim(preference, false)))
             }
         }),
-        Target::Component { algorithm: Some(name), .. } if names(row, entry) => {
+        Target::Component { algorithm: Some(name), .. } if spells_out(row, entry) => {
             Some((Some(find(name)?), claim(0, true)))
         }
-        _ if names(row, entry) => Some((None, claim(0, true))),
+        _ if spells_out(row, entry) => Some((None, claim(0, true))),
         // A CL's algorithm of the same name as a TL's comes second.
         Target::Word(name) => Some((Some(find(name)?), claim((entry.kind() == Kind::Cl).into(), false))),
         Target::Component { .. } => None,
@@ -97,7 +94,7 @@ fn resolve(row: &Row, entry: &Entry) -> Option<(Option<AlgorithmId>, Claim)> {
 }
 
 /// Whether a row spells out the name of this CL or TL.
-pub(crate) fn names(row: &Row, entry: &Entry) -> bool {
+pub(crate) fn spells_out(row: &Row, entry: &Entry) -> bool {
     let (kind, name) = match &row.target {
         Target::Nccl(_) => return false,
         Target::Word(name) => (None, name),
@@ -120,7 +117,7 @@ pub fn flaw(row: &Row, entries: &[Entry]) -> Option<String> {
         own.map(|info| info.name.into()).collect()
     };
     let (what, word, known): (_, _, Vec<String>) =
-        match (&row.target, entries.iter().find(|entry| names(row, entry))) {
+        match (&row.target, entries.iter().find(|entry| spells_out(row, entry))) {
             (Target::Component { algorithm: Some(word), .. }, Some(entry)) => {
                 (format!("{} algorithm of {entry}", row.collective), word.clone(), algorithms(entry))
             }
@@ -136,27 +133,4 @@ pub fn flaw(row: &Row, entries: &[Entry]) -> Option<String> {
             }
         };
     Some(unknown(&what, &word, known.iter().map(String::as_str)))
-}
-
-/// Whether a row's protocol and channels have an effect on a component.
-pub fn is_paced(entry: &Entry) -> bool {
-    entry.manifest.settings.iter().any(|setting| setting.name == PACES)
-}
-
-/// [`PACES`] and its value, unless the rows change no pace.
-pub(crate) fn paces(tuner: &Tuner, shape: &TeamShape, entry: &Entry) -> Option<(String, String)> {
-    let changes = |row: &Row| row.protocol != Protocol::Simple || row.channels.is_some();
-    if !is_paced(entry) || !steers(tuner, shape, entry).any(|(row, _)| changes(row)) {
-        return None;
-    }
-    let paces = steers(tuner, shape, entry).map(|(row, Steer { bytes, .. })| {
-        let divisor = match row.protocol {
-            Protocol::Ll => 4,
-            Protocol::Ll128 => 2,
-            Protocol::Simple => 1,
-        };
-        let window = row.channels.unwrap_or(0);
-        format!("{} {} {} {divisor} {window}", row.collective, bytes.start(), bytes.end())
-    });
-    Some((PACES.into(), paces.collect::<Vec<_>>().join(",")))
 }

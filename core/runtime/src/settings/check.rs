@@ -8,7 +8,7 @@ use super::names::NameList;
 use super::owner::{self, Owner};
 use super::spelling::{excerpt, nearest};
 use super::{Config, Origin, stock, tune, value};
-use crate::registry::{self, Entry};
+use crate::registry;
 
 /// What is wrong with an assignment.
 pub(super) enum Fault {
@@ -25,11 +25,7 @@ pub(super) enum Fault {
 impl Config {
     /// One message for each malformed value, which is ignored, and each misspelt variable.
     pub fn problems(&self) -> Vec<String> {
-        self.problems_among(registry::components())
-    }
-
-    /// [`Self::problems`] if these were the components.
-    pub fn problems_among(&self, entries: &[Entry]) -> Vec<String> {
+        let entries = registry::components();
         let owners: Vec<_> = Owner::all(entries).collect();
         let mut problems = self.file_problems.clone();
         problems.extend(self.tuner().iter().flat_map(|tuner| tuner.problems(entries)));

@@ -1,18 +1,15 @@
 //! `ucc.conf`: `NAME=value` lines, some of them under section headers.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
+
+use tutti_tuner::text::{self, numbered_lines};
 
 use super::assignment::{Assignment, Source};
 use super::core::TUNE;
 use super::section::Section;
 use super::spelling::{excerpt, quoted};
-
-/// The most bytes in a file. UCC's own has 7 KiB.
-const LARGEST: u64 = 1 << 20;
 
 /// The most settings in a file. UCC's own has about 80.
 const MOST_SETTINGS: usize = 4096;
@@ -34,20 +31,10 @@ impl Contents {
 
 pub(super) fn read(path: &Path, prefix: Option<&str>) -> Contents {
     let name = excerpt(&path.to_string_lossy());
-    match load(path) {
+    match text::read(path) {
         Ok(text) => parse(&text, &name, prefix),
         Err(error) => Contents::refused(format!("cannot read the settings file {name}: {error}")),
     }
-}
-
-fn load(path: &Path) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(LARGEST + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > LARGEST {
-        return Err(io::Error::other(format!("it is larger than {} MiB", LARGEST >> 20)));
-    }
-    // This follows a byte-order mark to UTF-16.
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
 fn parse(text: &str, file: &str, prefix: Option<&str>) -> Contents {
@@ -55,8 +42,7 @@ fn parse(text: &str, file: &str, prefix: Option<&str>) -> Contents {
     // `Err` under a broken header, whose lines must not fall to the section before.
     let mut section: Result<Option<Arc<Section>>, ()> = Ok(None);
     let mut first_lines = HashMap::new();
-    let text = text.replace("\r\n", "\n");
-    for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
+    for (number, line) in numbered_lines(text) {
         let line = line.split(';').next().unwrap_or_default().trim();
         if line.is_empty() || line.starts_with('#') {
             continue;

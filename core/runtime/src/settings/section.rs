@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use tutti_component::TeamShape;
 
-use super::machine::processor;
+use super::processor::processor;
 use super::spelling::{quoted, unknown};
 use super::value::{count_range, count_range_text};
 

@@ -31,9 +31,7 @@ pub(crate) fn unknown<'a>(what: &str, word: &str, known: impl IntoIterator<Item 
 
 /// The user's text, made fit for one line of a message.
 pub(super) fn excerpt(text: &str) -> String {
-    const LONGEST: usize = 200;
-    let shown = text.chars().take(LONGEST).map(|c| if c.is_control() { '\u{fffd}' } else { c });
-    shown.chain(text.chars().nth(LONGEST).map(|_| '…')).collect()
+    tutti_tuner::text::excerpt(text, 200)
 }
 
 pub(super) fn quoted(text: &str) -> String {

@@ -8,8 +8,7 @@ use strum::VariantArray;
 use tutti_component::{AlgorithmId, AlgorithmInfo, CollType, MemoryType, MemoryTypes, Score};
 
 use super::spelling::{quoted, unknown};
-pub(crate) use super::value::size_text;
-use super::value::{self, count_range, count_range_text, memory_type, names, size_range};
+use super::value::{self, count_range, count_range_text, memory_type, names, size_range, size_text};
 
 /// The most ranges of sizes in one string, which bounds the check for overlaps and the score map.
 const MOST_RANGES: usize = 256;

@@ -12,9 +12,6 @@ use super::{Config, Origin};
 use crate::registry::Entry;
 use crate::select;
 
-/// The most skipped rows that a job names.
-const MOST_WARNINGS: usize = 20;
-
 /// A tuner file, as it was when first needed.
 pub struct Tuner {
     /// Its path, fit for a message.
@@ -72,15 +69,6 @@ impl Tuner {
         let mut skipped = self.file.skipped.clone();
         skipped.extend(self.file.rows.iter().filter_map(flawed));
         skipped.sort_by_key(|skipped| skipped.line);
-        let named = skipped.iter().take(MOST_WARNINGS);
-        let more = skipped.len().checked_sub(MOST_WARNINGS).filter(|&more| more > 0);
-        named
-            .map(|Skipped { line, reason }| format!("{name}:{line}: {reason}; the row is skipped"))
-            .chain(
-                more.map(|more| {
-                    format!("{name}: {more} more row(s) are skipped; `tutti tune check` lists them")
-                }),
-            )
-            .collect()
+        Skipped::warnings(&skipped, name)
     }
 }

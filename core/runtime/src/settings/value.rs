@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use strum::{VariantArray, VariantNames};
 use tutti_component::{FragmentOrder, MemoryType, MemoryTypes, SettingType};
+use tutti_tuner::text::unit_bytes;
 
 use super::spelling::{quoted, unknown};
 
@@ -71,18 +72,11 @@ pub fn parse_size(text: &str) -> Result<usize, String> {
     if lower == "inf" {
         return Ok(usize::MAX);
     }
-    let malformed = || format!("{} is not a size such as 512, 64K, 2M or inf", quoted(text));
     let (digits, unit) = lower.split_at(lower.bytes().take_while(u8::is_ascii_digit).count());
-    let shift = match unit.trim_start() {
-        _ if digits.is_empty() => return Err(malformed()),
-        "" | "b" => 0,
-        "k" | "kb" | "kib" => 10,
-        "m" | "mb" | "mib" => 20,
-        "g" | "gb" | "gib" => 30,
-        "t" | "tb" | "tib" => 40,
-        _ => return Err(malformed()),
+    let Some(unit) = unit_bytes(unit.trim_start()).filter(|_| !digits.is_empty()) else {
+        return Err(format!("{} is not a size such as 512, 64K, 2M or inf", quoted(text)));
     };
-    let bytes = digits.parse().ok().and_then(|count: u64| count.checked_mul(1 << shift)?.try_into().ok());
+    let bytes = digits.parse().ok().and_then(|count: u64| count.checked_mul(unit)?.try_into().ok());
     bytes.ok_or_else(|| format!("{} is too large a size", quoted(text)))
 }
 

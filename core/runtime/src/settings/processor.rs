@@ -1,29 +1,8 @@
-//! What the settings need to know about this machine and this installation.
+//! This machine's processor, which a section of `ucc.conf` may ask about.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
-use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
-
-/// The directory above the one that holds this code: `DIR` for `DIR/lib/libucc.so.1` and for
-/// `DIR/bin/tutti`.
-pub fn install_prefix() -> Option<&'static Path> {
-    own_file()?.parent()?.parent()
-}
-
-/// The library or program that holds this code.
-pub(crate) fn own_file() -> Option<&'static Path> {
-    static FILE: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
-        let here = own_file as fn() -> _ as usize;
-        let maps = fs::read("/proc/self/maps").ok()?;
-        String::from_utf8_lossy(&maps).lines().find_map(|line| {
-            let (start, end) = line.split_once(' ')?.0.split_once('-')?;
-            let mapped = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
-            mapped.contains(&here).then_some(line[line.find('/')?..].into())
-        })
-    });
-    FILE.as_deref()
-}
 
 /// A processor, by the names that UCC's sections use.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -83,10 +62,5 @@ mod tests {
         let newer = "vendor_id\t: GenuineIntel\ncpu family\t: 6\nmodel\t\t: 143";
         assert_eq!(identify(newer), Processor { vendor: Some("intel"), model: None });
         assert_eq!(identify(""), Processor::default());
-    }
-
-    #[test]
-    fn the_prefix_is_above_the_binary() {
-        assert_eq!(install_prefix(), std::env::current_exe().unwrap().ancestors().nth(2));
     }
 }

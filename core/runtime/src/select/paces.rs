@@ -1,0 +1,35 @@
+//! The protocols and channels of a tuner file, as a setting that a TL on the engine reads.
+
+use tutti_component::TeamShape;
+use tutti_tuner::{Protocol, Row};
+
+use super::rows::{Steer, steers};
+use crate::registry::Entry;
+use crate::settings::Tuner;
+
+/// The setting that a TL declares to be given the rows' protocols and channels. It is not the user's.
+pub(crate) const PACES: &str = "TUNER_PACES";
+
+/// Whether a row's protocol and channels have an effect on a component.
+pub fn is_paced(entry: &Entry) -> bool {
+    entry.manifest.settings.iter().any(|setting| setting.name == PACES)
+}
+
+/// [`PACES`] and its value, unless the rows change no pace. Each row gives its collective, first and last
+/// size, what to divide the segment by, and the window or 0.
+pub(crate) fn paces(tuner: &Tuner, shape: &TeamShape, entry: &Entry) -> Option<(String, String)> {
+    let changes = |row: &Row| row.protocol != Protocol::Simple || row.channels.is_some();
+    if !is_paced(entry) || !steers(tuner, shape, entry).any(|(row, _)| changes(row)) {
+        return None;
+    }
+    let paces = steers(tuner, shape, entry).map(|(row, Steer { bytes, .. })| {
+        let divisor = match row.protocol {
+            Protocol::Ll => 4,
+            Protocol::Ll128 => 2,
+            Protocol::Simple => 1,
+        };
+        let window = row.channels.unwrap_or(0);
+        format!("{} {} {} {divisor} {window}", row.collective, bytes.start(), bytes.end())
+    });
+    Some((PACES.into(), paces.collect::<Vec<_>>().join(",")))
+}

@@ -1,0 +1,30 @@
+//! The algorithms that `UCC_REPRODUCIBLE` allows.
+
+use tutti_component::{AlgorithmId, CollType, Kind, TeamShape};
+
+use crate::registry::Entry;
+
+/// The algorithms of a TL that reduce all inputs at once and in rank order, best for large calls first.
+const IN_RANK_ORDER: [&str; 5] = ["two_shot", "linear", "one_shot", "star", "gathered"];
+
+/// Replaces an algorithm whose rounding depends on more than the inputs, and says whether the
+/// component has one that does not.
+pub(super) fn keep_rank_order(
+    entry: &Entry,
+    shape: &TeamShape,
+    collective: CollType,
+    algorithm: &mut AlgorithmId,
+) -> bool {
+    let algorithms = &entry.manifest.algorithms;
+    if !collective.reduces() || shape.size == 1 {
+        return true;
+    } else if entry.kind() == Kind::Cl {
+        // One that names algorithms reduces in stages.
+        return algorithms.iter().all(|info| info.collective != collective);
+    } else if algorithms.get(usize::from(*algorithm)).is_some_and(|info| IN_RANK_ORDER.contains(&info.name)) {
+        return true;
+    }
+    let find =
+        |name: &&str| algorithms.iter().position(|info| (info.collective, info.name) == (collective, name));
+    IN_RANK_ORDER.iter().find_map(find).inspect(|&index| *algorithm = index as AlgorithmId).is_some()
+}

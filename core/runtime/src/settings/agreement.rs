@@ -1,0 +1,43 @@
+//! The settings that ranks compare as they meet, since a split decision is a hang.
+
+use tutti_component::Setting;
+
+use super::owner::Owner;
+use super::{Config, Tuner};
+use crate::registry::{self, Entry};
+
+impl Config {
+    /// Everything that must be equal on all ranks, as canonical variables and values. A variable
+    /// that is missing has its default.
+    pub fn tuning(&self) -> Vec<(String, String)> {
+        self.tuning_of(registry::components().iter().filter(|entry| self.enabled(entry)))
+    }
+
+    /// [`Self::tuning`] of the core and these components, such as those that all ranks have.
+    pub fn tuning_of<'a>(&self, entries: impl IntoIterator<Item = &'a Entry>) -> Vec<(String, String)> {
+        let mut pairs = Vec::from_iter(self.tuner().and_then(Tuner::agreement));
+        for owner in Owner::all(entries) {
+            for setting in owner.settings().filter(|setting| setting.shared) {
+                let otherwise = self.value(&owner, setting, None).unwrap_or_else(|| setting.default.into());
+                let mut cases = self.section_cases(&owner, setting);
+                if otherwise != setting.default {
+                    cases.push(otherwise);
+                }
+                if !cases.is_empty() {
+                    pairs.push((owner.variable(setting), cases.join(" else ")));
+                }
+            }
+        }
+        pairs.sort();
+        pairs
+    }
+
+    /// The sections that can decide a setting on this machine, best first, each with its value.
+    fn section_cases(&self, owner: &Owner<'_>, setting: &Setting) -> Vec<String> {
+        let uses_sections = self.uses_sections(owner);
+        let valid = self.valid(owner, setting, |_| true);
+        let sections = valid.map_while(|(given, value)| Some((given.section()?, value)));
+        let possible = sections.filter(|(section, _)| uses_sections && section.can_hold());
+        possible.map(|(section, value)| format!("{section} {value}")).collect()
+    }
+}
