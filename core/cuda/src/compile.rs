@@ -1,17 +1,15 @@
-//! Compiles the kernels with NVRTC, and keeps the result on disk.
+//! Compiles the kernels with NVRTC.
 
 use std::ffi::{CStr, CString};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
-use std::path::PathBuf;
+use std::ptr;
 use std::sync::LazyLock;
-use std::{env, fs, io, process, ptr};
 
 use cudarc::nvrtc::sys::{self, nvrtcResult};
 use tutti_component::{Result, bail};
 
-const SOURCE: &str = concat!(include_str!("kernels.cu"), "\0");
+pub(crate) const SOURCE: &str = concat!(include_str!("kernels.cu"), "\0");
 /// A fused multiply-add would round a complex product differently from a processor.
-const OPTIONS: [&CStr; 3] = [c"--std=c++17", c"--device-int128", c"--fmad=false"];
+pub(crate) const OPTIONS: [&CStr; 3] = [c"--std=c++17", c"--device-int128", c"--fmad=false"];
 /// What is compiled for a GPU that is newer than NVRTC. The driver then translates it.
 const PORTABLE: &str = "compute_75";
 
@@ -75,41 +73,4 @@ fn compile_for(target: &str) -> Result<Vec<u8>, (nvrtcResult, String)> {
         _ = sys::nvrtcDestroyProgram(&mut program);
         outcome
     }
-}
-
-fn digest(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
-}
-
-/// Gives `load` the image, from the user's cache if an earlier run has loaded it too.
-pub(crate) fn compile_once(
-    architecture: u32,
-    driver_version: i32,
-    mut load: impl FnMut(&[u8]) -> Result<()>,
-) -> Result<()> {
-    let home = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
-    let Some(directory) =
-        home.or_else(|| Some(env::home_dir()?.join(".cache"))).map(|cache| cache.join("tutti"))
-    else {
-        return load(&compile(architecture)?);
-    };
-    let path = directory
-        .join(format!("sm_{architecture}-{:016x}.kernels", digest((SOURCE, OPTIONS, driver_version))));
-    // The driver trusts an image blindly, so each ends in a checksum.
-    let stored = fs::read(&path).unwrap_or_default();
-    if let Some((image, _)) =
-        stored.split_last_chunk().filter(|(image, sum)| digest(image).to_le_bytes() == **sum)
-    {
-        return load(image);
-    }
-    let image = compile(architecture)?;
-    load(&image)?;
-    let store = || -> io::Result<()> {
-        let draft = path.with_extension(format!("{}.{:?}", process::id(), std::thread::current().id()));
-        fs::create_dir_all(&directory)?;
-        fs::write(&draft, [&image[..], &digest(&image[..]).to_le_bytes()].concat())?;
-        fs::rename(draft, &path)
-    };
-    store().unwrap_or_else(|error| tracing::info!("cannot keep the kernels in {}: {error}", path.display()));
-    Ok(())
 }

@@ -28,9 +28,14 @@ pub fn any_gate_is_shut() -> bool {
 }
 
 /// Runs a call that waits for every stream: now if no gate is shut, or else along with a later one.
-pub(crate) fn when_all_are_open(call: Option<Box<dyn FnOnce() + Send>>) {
+pub(crate) fn when_all_are_open(call: impl FnOnce() + Send + 'static) {
+    GATES.lock().put_off.push(Box::new(call));
+    run_put_off();
+}
+
+/// Runs the calls that were put off, unless a gate is still shut.
+pub(crate) fn run_put_off() {
     let mut gates = GATES.lock();
-    gates.put_off.extend(call);
     if gates.shut == 0 {
         gates.put_off.drain(..).for_each(|call| call());
     }
@@ -72,7 +77,7 @@ impl Gate {
 
 fn take_latch(gpu: &'static Gpu) -> Result<&'static AtomicU32> {
     // A client may never come here but with a gate, so this is the time for what was put off.
-    when_all_are_open(None);
+    run_put_off();
     let idle = GATES.lock().idle_latches.pop();
     let mut fresh = Vec::new();
     if idle.is_none() {

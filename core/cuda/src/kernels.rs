@@ -7,7 +7,7 @@ use cudarc::driver::sys;
 use tutti_component::{Error, Result, Scalar};
 
 use crate::Gpu;
-use crate::compile::compile_once;
+use crate::cache::compile_once;
 use crate::driver::{cu, driver};
 
 /// A kernel for each type that CUDA has, and one that only moves bytes.

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use slab::Slab;
 use tutti_component::{
-    ExecutionComponent, Executor, Gate, Manifest, MemoryType, MemoryTypes, Reduction, Result, Settings, Span,
-    Store, Stream, Ticket, error, register,
+    ExecutionComponent, Executor, Gate, Manifest, MemoryTypes, Reduction, Result, Settings, Span, Store,
+    Stream, Ticket, error, register,
 };
 
 use crate::work::Work;
@@ -26,19 +26,19 @@ impl ExecutionComponent for Cuda {
 
     fn open(&self, _: &Settings) -> Result<Arc<dyn Executor>> {
         tutti_cuda::device_count()?;
-        Ok(Arc::new(Kernels::default()))
+        Ok(Arc::new(GpuExecutor::default()))
     }
 }
 
 #[derive(Default)]
-struct Kernels {
+struct GpuExecutor {
     work: Mutex<Work>,
     gates: Mutex<Slab<tutti_cuda::Gate>>,
 }
 
-impl Executor for Kernels {
+impl Executor for GpuExecutor {
     fn memory_types(&self) -> MemoryTypes {
-        [MemoryType::Cuda, MemoryType::CudaManaged].into_iter().collect()
+        tutti_cuda::memory_types()
     }
 
     fn copy(&self, dst: Span, src: Span, _: Store) -> Result<Ticket> {

@@ -27,7 +27,7 @@ impl Work {
             return Ok(Ticket(self.issued));
         }
         let locations = [dst, src].map(Location::of_span);
-        let is_reachable = self.turn_to(&locations)?;
+        let is_reachable = self.switch_gpu(&locations)?;
         let conflicts = |&[to, from]: &[Span; 2]| to.overlaps(dst) || to.overlaps(src) || from.overlaps(dst);
         let is_short = is_reachable && dst.len() <= SHORT_COPY;
         if !is_short || self.gathered.len() == MOST_GATHERED || self.gathered.iter().any(conflicts) {
@@ -54,7 +54,7 @@ impl Work {
             bail!(NotSupported, "one kernel cannot reduce {} sources", sources.len());
         }
         let locations: Vec<_> = [dst].iter().chain(sources).map(|&span| Location::of_span(span)).collect();
-        if !self.turn_to(&locations)? {
+        if !self.switch_gpu(&locations)? {
             bail!(NotSupported, "no GPU can reach every operand");
         }
         self.flush()?;
@@ -83,7 +83,7 @@ impl Work {
     }
 
     /// Goes on with the GPU that holds the first of these, and says whether its kernels reach them all.
-    fn turn_to(&mut self, locations: &[Location]) -> Result<bool> {
+    fn switch_gpu(&mut self, locations: &[Location]) -> Result<bool> {
         let latest = self.queues.last().map(|queue| queue.gpu().ordinal);
         let gpu = locations
             .iter()

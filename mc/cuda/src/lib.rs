@@ -73,7 +73,7 @@ fn size_class(len: usize) -> usize {
 
 impl Memory for Pool {
     fn memory_types(&self) -> MemoryTypes {
-        [MemoryType::Cuda, MemoryType::CudaManaged].into_iter().collect()
+        tutti_cuda::memory_types()
     }
 
     fn identify(&self, address: usize) -> Option<MemoryType> {

@@ -1,15 +1,19 @@
 //! `tl/nccl`: collectives on GPU memory through the site's NCCL.
 
+mod board;
 mod calls;
 #[allow(unsafe_code)]
 mod nccl;
 mod team;
 mod transport;
 
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
 use strum::VariantArray;
 use tutti_component::{
-    AlgorithmId, AlgorithmInfo, Capabilities, CollType, Manifest, MemoryType, Offer, Result, Score, Setting,
-    SettingType, Settings, Setup, TeamShape, Transport, TransportLayer, register,
+    AlgorithmId, AlgorithmInfo, Capabilities, CollType, Manifest, Offer, Result, Score, Setting, SettingType,
+    Settings, Setup, TeamShape, Transport, TransportLayer, register,
 };
 
 const SCORE: Score = 20;
@@ -56,7 +60,7 @@ impl TransportLayer for Layer {
         if shape.size == 1 || capabilities.trailing_ones() < shape.max_per_node.min(Capabilities::BITS) {
             return Vec::new();
         }
-        let memory = [MemoryType::Cuda, MemoryType::CudaManaged].into_iter().collect();
+        let memory = tutti_cuda::memory_types();
         let offer =
             |(index, collective)| Offer { memory, ..Offer::always(collective, SCORE, index as AlgorithmId) };
         collectives().enumerate().map(offer).collect()
@@ -67,8 +71,8 @@ impl TransportLayer for Layer {
             (0..tutti_cuda::device_count()?).map(tutti_cuda::device_identity).collect::<Result<Vec<_>>>()?;
         let library = nccl::Library::open(setup.settings.text(&LIBRARY))?;
         let may_share = !["", "0"].contains(&setup.settings.text(&MULTI_RANK)) && library.version >= 23_000;
-        let host = setup.settings.text(&HOST_ID).bytes();
-        let salt = host.fold(0u64, |salt, byte| (salt ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
-        Ok(Box::new(transport::Wrapper::new(library, &gpus, if may_share { setup.endpoint } else { salt })))
+        let salt =
+            if may_share { setup.endpoint } else { FxBuildHasher.hash_one(setup.settings.text(&HOST_ID)) };
+        Ok(Box::new(transport::NcclTransport::new(library, &gpus, salt)))
     }
 }

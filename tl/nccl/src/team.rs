@@ -9,27 +9,16 @@ use std::thread::{self, JoinHandle};
 
 use rustc_hash::FxHashSet;
 use tutti_component::{
-    CallName, CollType, Completion, Enqueued, Error, Rank, Result, Span, Status, Stream, TaskId, bail, error,
+    CallName, Completion, Enqueued, Error, Rank, Result, Span, Status, Stream, TaskId, bail, error,
 };
 use tutti_cuda::{Event, Gpu, Queue};
 
+use crate::board::{Board, Founding};
 use crate::calls::{balance, shape};
 use crate::nccl::{Communicator, Library, Operation, UniqueId};
 
-/// The board has the sum and its complement. Until there is a communicator, its id follows, and then
-/// a word for each rank's GPU. Where counts are private, each rank's balance comes last.
-const ID_AT: usize = 16;
-const GPUS_AT: usize = ID_AT + size_of::<UniqueId>();
-
-fn balances_at(size: Rank) -> usize {
-    GPUS_AT + 8 * size as usize
-}
-
-pub fn board_len(kind: CollType, size: Rank) -> usize {
-    balances_at(size) + if kind.has_private_counts() { 8 * size as usize } else { 0 }
-}
-
-enum Link {
+/// Where the team's communicator stands.
+enum State {
     /// Rank 0 keeps the id that it has offered.
     Absent(Option<UniqueId>),
     Forming(JoinHandle<Result<Communicator>>),
@@ -43,8 +32,10 @@ struct Run {
     /// What it adds to the sum.
     name: u64,
     operations: Vec<Operation>,
-    /// Its board, once all ranks have greeted it in the same order.
-    board: Option<Vec<u8>>,
+    /// Whether all ranks have greeted it in the same order.
+    has_met: bool,
+    /// From its board, if there was no communicator when the ranks met.
+    founding: Option<Founding>,
     /// A launch that may wait for peers, and so must not hold up timeouts or other teams.
     launching: Option<JoinHandle<Result<()>>>,
     launched: Option<Event>,
@@ -59,7 +50,7 @@ pub struct Team {
     library: &'static Library,
     /// Tells apart ranks that NCCL lets share a GPU.
     salt: u64,
-    link: Link,
+    state: State,
     queue: Option<Queue>,
     sum: u64,
     /// Those of the calls that have been launched.
@@ -73,13 +64,13 @@ pub struct Team {
 
 impl Team {
     pub fn new(library: &'static Library, salt: u64, rank: Rank, size: Rank) -> Self {
-        let (link, runs) = (Link::Absent(None), VecDeque::new());
+        let (state, runs) = (State::Absent(None), VecDeque::new());
         Self {
             rank,
             size,
             library,
             salt,
-            link,
+            state,
             queue: None,
             sum: 0,
             shapes: FxHashSet::default(),
@@ -91,7 +82,7 @@ impl Team {
 
     /// The team's GPU, which is that of its first buffers.
     fn gpu(&mut self, buffers: Option<u32>) -> Result<&'static Gpu> {
-        if let Link::Closed(reason) = &self.link {
+        if let State::Closed(reason) = &self.state {
             bail!(NotSupported, "{reason}");
         }
         let queue =
@@ -114,8 +105,8 @@ impl Team {
         else {
             return Ok(Enqueued::Never);
         };
-        match &self.link {
-            Link::Ready(communicator) if self.runs.iter().all(|run| run.launched.is_some()) => {
+        match &self.state {
+            State::Ready(communicator) if self.runs.iter().all(|run| run.launched.is_some()) => {
                 let is_captured = tutti_cuda::is_capturing(stream)?;
                 let launched = communicator.launch(operations, stream);
                 let end =
@@ -135,22 +126,21 @@ impl Team {
         buffers: Option<u32>,
         board: Span,
     ) -> Result<()> {
-        let gpu = self.gpu(buffers)?;
+        let (gpu, board) = (self.gpu(buffers)?, Board { span: board, size: self.size });
         // A tagged call that was triggered is behind a gate of its own.
-        if (name.is_tagged() || matches!(self.link, Link::Absent(_))) && tutti_cuda::any_gate_is_shut() {
+        if (name.is_tagged() || matches!(self.state, State::Absent(_))) && tutti_cuda::any_gate_is_shut() {
             bail!(NotSupported, "NCCL's set-up could wait for a stream that is being held");
-        } else if let Link::Absent(id) = &mut self.link {
+        } else if let State::Absent(id) = &mut self.state {
             if self.rank == 0 {
                 let offered = id.map_or_else(|| gpu.enter(|| self.library.unique_id()), Ok)?;
-                board.slice(ID_AT, size_of::<UniqueId>()).write(&id.insert(offered).0);
+                board.write_id(id.insert(offered));
             }
-            board.slice(GPUS_AT + 8 * self.rank as usize, 8).write(&(gpu.identity ^ self.salt).to_le_bytes());
+            board.write_gpu(self.rank, gpu.identity ^ self.salt);
         }
-        if board.len() > balances_at(self.size) {
-            let place = board.slice(balances_at(self.size) + 8 * self.rank as usize, 8);
-            place.write(&balance(&operations, self.rank).to_le_bytes());
+        if board.has_balances() {
+            board.write_balance(self.rank, balance(&operations, self.rank));
         }
-        board.slice(0, ID_AT).write(bytemuck::bytes_of(&[self.sum, !self.sum]));
+        board.write_sum(self.sum);
         let name = [name.sequence, name.round.into(), 1].into_iter().fold(name.channel, |digest, word| {
             (digest.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
         });
@@ -159,7 +149,8 @@ impl Team {
             task,
             name,
             operations,
-            board: None,
+            has_met: false,
+            founding: None,
             launching: None,
             launched: self.enqueued.take(),
         });
@@ -167,30 +158,27 @@ impl Team {
     }
 
     pub fn meet(&mut self, task: TaskId, board: Span) {
-        if board.word(0) & board.word(1) != 0 {
+        let board = Board { span: board, size: self.size };
+        if !board.sums_agree() {
             return self
                 .abort(task, error!(NotSupported, "the ranks posted their calls in different orders"));
         }
-        let balances = (balances_at(self.size) / 8..board.len() / 8).map(|index| board.word(index));
-        if balances.fold(0, u64::wrapping_add) != 0 {
+        if !board.counts_agree() {
             // NCCL would not notice, and the next TL tells where they differ.
             return self.abort(task, error!(NotSupported, "the ranks' counts differ"));
         }
-        let mut kept = vec![0; if matches!(self.link, Link::Absent(_)) { board.len() } else { 0 }];
-        board.slice(0, kept.len()).read(&mut kept);
-        self.runs
-            .iter_mut()
-            .find(|run| run.task == task)
-            .into_iter()
-            .for_each(|run| run.board = Some(kept.clone()));
+        if let Some(run) = self.runs.iter_mut().find(|run| run.task == task) {
+            run.has_met = true;
+            run.founding = matches!(self.state, State::Absent(_)).then(|| board.founding());
+        }
     }
 
     pub fn abort(&mut self, task: TaskId, reason: Error) {
         let Some(index) = self.runs.iter().position(|run| run.task == task) else { return };
-        let Run { name, board, launched, .. } = &self.runs[index];
+        let Run { name, has_met, launched, .. } = &self.runs[index];
         let is_refusal = |error: &Error| error.status() == Status::NotSupported;
-        let is_refused = matches!(&self.link, Link::Closed(why) if is_refusal(why));
-        if is_refused || is_refusal(&reason) && board.is_none() && launched.is_none() {
+        let is_refused = matches!(&self.state, State::Closed(why) if is_refusal(why));
+        if is_refused || is_refusal(&reason) && !has_met && launched.is_none() {
             self.sum = self.sum.wrapping_sub(*name);
             self.runs.remove(index);
             self.dropped.push(Completion { task, error: Some(reason) });
@@ -202,10 +190,10 @@ impl Team {
 
     /// Aborts the communicator, on a thread since that waits for the GPU.
     fn close(&mut self, reason: Error) {
-        match std::mem::replace(&mut self.link, Link::Closed(reason)) {
-            Link::Ready(communicator) => _ = thread::Builder::new().spawn(move || communicator.abort()),
-            Link::Closed(earlier) => self.link = Link::Closed(earlier),
-            Link::Absent(_) | Link::Forming(_) => {}
+        match std::mem::replace(&mut self.state, State::Closed(reason)) {
+            State::Ready(communicator) => _ = thread::Builder::new().spawn(move || communicator.abort()),
+            State::Closed(earlier) => self.state = State::Closed(earlier),
+            State::Absent(_) | State::Forming(_) => {}
         }
     }
 
@@ -214,7 +202,7 @@ impl Team {
             self.close(error);
         }
         ended.append(&mut self.dropped);
-        let failure = if let Link::Closed(reason) = &self.link { Some(reason) } else { None };
+        let failure = if let State::Closed(reason) = &self.state { Some(reason) } else { None };
         let mut fault = None;
         self.runs.retain(|run| {
             let error = match (run.launched.as_ref().map(Event::is_done), failure) {
@@ -222,10 +210,10 @@ impl Team {
                 _ if run.launching.is_some() => return true,
                 (Some(Err(error)), _) => Some(fault.insert(error).clone()),
                 // Every rank refuses alike, so a refusal waits until all have come to the call.
-                (_, Some(reason)) if reason.status() != Status::NotSupported || run.board.is_some() => {
+                (_, Some(reason)) if reason.status() != Status::NotSupported || run.has_met => {
                     Some(reason.clone())
                 }
-                (Some(Ok(true)), None) if run.board.is_some() => None,
+                (Some(Ok(true)), None) if run.has_met => None,
                 _ => return true,
             };
             ended.push(Completion { task: run.task, error });
@@ -235,25 +223,25 @@ impl Team {
     }
 
     fn launch_in_order(&mut self) -> Result<()> {
-        if matches!(&self.link, Link::Forming(thread) if thread.is_finished())
-            && let Link::Forming(thread) = std::mem::replace(&mut self.link, Link::Absent(None))
+        if matches!(&self.state, State::Forming(thread) if thread.is_finished())
+            && let State::Forming(thread) = std::mem::replace(&mut self.state, State::Absent(None))
         {
-            self.link = Link::Ready(Arc::new(outcome(thread)?));
+            self.state = State::Ready(Arc::new(outcome(thread)?));
         }
         for run in self.runs.iter_mut().filter(|run| run.launched.is_none()) {
-            let (Some(board), Some(queue)) = (&run.board, &self.queue) else { break };
+            let (true, Some(queue)) = (run.has_met, &self.queue) else { break };
             if let Some(thread) = run.launching.take_if(|thread| thread.is_finished()) {
                 run.launched = Some(queue.mark()?);
                 outcome(thread)?;
                 continue;
             }
-            match &self.link {
+            match &self.state {
                 _ if run.launching.is_some() => break,
-                Link::Ready(communicator) if self.shapes.contains(&shape(&run.operations)) => {
+                State::Ready(communicator) if self.shapes.contains(&shape(&run.operations)) => {
                     communicator.launch(&run.operations, queue.stream())?;
                     run.launched = Some(queue.mark()?);
                 }
-                Link::Ready(communicator) => {
+                State::Ready(communicator) => {
                     if self.shapes.len() == MOST_SHAPES {
                         self.shapes.clear();
                     }
@@ -263,29 +251,36 @@ impl Team {
                     run.launching = Some(spawn(move || communicator.launch(&operations, stream))?);
                     break;
                 }
-                Link::Absent(_) => self.link = form(self.library, queue.gpu(), board, self.rank, self.size)?,
-                Link::Forming(_) | Link::Closed(_) => break,
+                State::Absent(_) => {
+                    let founding = run.founding.as_ref().expect("a communicator never becomes absent again");
+                    self.state = form(self.library, queue.gpu(), founding, self.rank, self.size)?;
+                }
+                State::Forming(_) | State::Closed(_) => break,
             }
         }
-        if let Link::Ready(communicator) = &self.link { communicator.health() } else { Ok(()) }
+        if let State::Ready(communicator) = &self.state { communicator.health() } else { Ok(()) }
     }
 
     /// Closes the communicator of a team with no tasks, on a thread since that may wait for peers.
     pub fn retire(self) -> Option<JoinHandle<()>> {
-        let Link::Ready(communicator) = self.link else { return None };
+        let State::Ready(communicator) = self.state else { return None };
         thread::Builder::new().spawn(move || communicator.close()).ok()
     }
 }
 
 /// Starts to make the communicator, on a thread since that waits for every rank, even a dead one.
-fn form(library: &'static Library, gpu: &'static Gpu, board: &[u8], rank: Rank, size: Rank) -> Result<Link> {
-    let mut gpus = board[GPUS_AT..balances_at(size)].as_chunks::<8>().0.to_vec();
-    gpus.sort_unstable();
-    if gpus.windows(2).any(|pair| pair[0] == pair[1]) {
+fn form(
+    library: &'static Library,
+    gpu: &'static Gpu,
+    founding: &Founding,
+    rank: Rank,
+    size: Rank,
+) -> Result<State> {
+    if founding.shares_a_gpu {
         bail!(NotSupported, "two ranks share a GPU, which NCCL refuses");
     }
-    let id = UniqueId(board[ID_AT..GPUS_AT].try_into().expect("it is as long"));
-    spawn(move || Communicator::join(library, gpu, id, rank, size)).map(Link::Forming)
+    let id = founding.id;
+    spawn(move || Communicator::join(library, gpu, id, rank, size)).map(State::Forming)
 }
 
 fn spawn<T: Send + 'static>(

@@ -10,9 +10,10 @@ use tutti_component::{
 };
 use tutti_cuda::Location;
 
+use crate::board::Board;
 use crate::calls::operations;
 use crate::nccl::{Library, Operation};
-use crate::team::{self, Team};
+use crate::team::Team;
 
 /// How long a context's end waits for its communicators to close.
 const CLOSING_TIME: Duration = Duration::from_secs(2);
@@ -24,7 +25,7 @@ struct Task {
     gpu: Option<u32>,
 }
 
-pub struct Wrapper {
+pub struct NcclTransport {
     library: &'static Library,
     salt: u64,
     /// The GPUs that this rank sees, each as NCCL tells it from those of other ranks.
@@ -38,7 +39,7 @@ pub struct Wrapper {
     closing: Vec<JoinHandle<()>>,
 }
 
-impl Wrapper {
+impl NcclTransport {
     pub fn new(library: &'static Library, gpus: &[u64], salt: u64) -> Self {
         let gpus = gpus.iter().map(|gpu| gpu ^ salt).collect();
         let (teams, tasks) = Default::default();
@@ -51,7 +52,7 @@ impl Wrapper {
     }
 }
 
-impl Transport for Wrapper {
+impl Transport for NcclTransport {
     fn address(&self) -> Vec<u8> {
         bytemuck::cast_slice(&self.gpus).to_vec()
     }
@@ -94,7 +95,7 @@ impl Transport for Wrapper {
     }
 
     fn board_len(&self, kind: CollType, size: Rank) -> usize {
-        team::board_len(kind, size)
+        Board::len(kind, size)
     }
 
     fn enqueue(&mut self, task: TaskId, stream: Stream) -> Result<Enqueued> {
@@ -131,7 +132,7 @@ impl Transport for Wrapper {
     }
 }
 
-impl Drop for Wrapper {
+impl Drop for NcclTransport {
     fn drop(&mut self) {
         self.closing.extend(self.teams.drain().filter_map(|(_, team)| team.retire()));
         let start = Instant::now();
