@@ -3,25 +3,25 @@
 //! Each rank sends its vector to every rank, itself included, and reduces the vectors that it gets
 //! in rank order, so that all ranks have the same bits. `c/dgram.c` does the same in C.
 
+mod mail;
+
 use std::collections::{BTreeMap, HashMap};
-use std::io::{self, ErrorKind};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::Arc;
 
 use tutti_component::{
     Activity, AlgorithmId, CallName, Capabilities, CollType, Collective, Completion, Datatype, Error,
-    Executor, HostBuffer, Manifest, MemoryType, MemoryTypes, Offer, Peer, PeerId, Posted, Rank, ReduceOp,
-    Reduction, Result, Score, Setting, SettingType, Settings, Setup, Span, Store, TaskId, TeamId, TeamInfo,
-    TeamShape, Transport, TransportLayer, bail, error,
+    Executor, Manifest, MemoryType, MemoryTypes, Offer, Peer, PeerId, Posted, Rank, ReduceOp, Reduction,
+    Result, Score, Setting, SettingType, Settings, Setup, Span, Store, TaskId, TeamId, TeamInfo, TeamShape,
+    Transport, TransportLayer, bail,
 };
+
+use crate::mail::{LONGEST_VECTOR, Letter, Mail};
 
 tutti_component::register!(Tl, Example);
 tutti_plugin::export!();
 
 /// Above the 15 of `tl/shm`.
 const SCORE: Score = 20;
-const LONGEST_VECTOR: usize = 32 << 10;
 const MAX_BYTES: Setting = Setting::new(
     "MAX_BYTES",
     SettingType::Bytes { min: 1, max: LONGEST_VECTOR as u64 },
@@ -29,22 +29,6 @@ const MAX_BYTES: Setting = Setting::new(
     "The largest allreduce that it bids for.",
 )
 .shared();
-
-/// What precedes a vector: the name of the call, the sender's rank, and its history. Anyone on the
-/// node can write to the socket, but a stranger cannot guess a name.
-type Envelope = [u8; 40];
-/// Where the history starts. Letters match on what comes before it.
-const HISTORY: usize = 32;
-
-fn envelope(name: CallName, sender: Rank) -> Envelope {
-    let words = [name.channel, name.sequence, name.round.into(), sender.into(), name.history.into()]
-        .map(u64::to_ne_bytes);
-    std::array::from_fn(|index| words.as_flattened()[index])
-}
-
-fn failed(cause: io::Error) -> Error {
-    error!(Failed, "the socket of tl/example failed: {cause}")
-}
 
 struct Example;
 
@@ -62,22 +46,17 @@ impl TransportLayer for Example {
     }
 
     fn open(&self, setup: &Setup<'_>) -> Result<Box<dyn Transport>> {
-        let socket = UnixDatagram::bind_addr(&address_of(setup.endpoint)?).map_err(failed)?;
-        socket.set_nonblocking(true).map_err(failed)?;
+        let mail = Mail::open(setup.endpoint)?;
         tracing::debug!(endpoint = setup.endpoint, "listening");
         let executor = setup.devices.executor(MemoryType::Host)?.clone();
-        let (peers, teams, tasks) = Default::default();
-        Ok(Box::new(Office { mail: Mail { socket, executor, peers, letters: Vec::new() }, teams, tasks }))
+        let (teams, tasks) = Default::default();
+        Ok(Box::new(Datagrams { mail, executor, teams, tasks }))
     }
 }
 
-/// Peers know each other's endpoints, so this TL needs no address of its own.
-fn address_of(endpoint: u64) -> Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("tutti-example-{endpoint:x}")).map_err(failed)
-}
-
-struct Office {
+struct Datagrams {
     mail: Mail,
+    executor: Arc<dyn Executor>,
     teams: HashMap<TeamId, Team>,
     tasks: BTreeMap<TaskId, Task>,
 }
@@ -103,83 +82,9 @@ struct Run {
     abort_reason: Option<Error>,
 }
 
-struct Mail {
-    socket: UnixDatagram,
-    executor: Arc<dyn Executor>,
-    peers: HashMap<PeerId, SocketAddr>,
-    /// Oldest first. A letter may come before its task is posted.
-    letters: Vec<(Envelope, HostBuffer)>,
-}
-
-impl Mail {
-    fn receive(&mut self) -> Result<()> {
-        let mut datagram = [0; size_of::<Envelope>() + LONGEST_VECTOR];
-        loop {
-            let len = match self.socket.recv(&mut datagram) {
-                Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(()),
-                outcome => outcome.map_err(failed)?,
-            };
-            if let Some((envelope, vector)) = datagram[..len].split_first_chunk() {
-                let copy = HostBuffer::new(vector.len())?;
-                copy.span().write(vector);
-                self.letters.push((*envelope, copy));
-            }
-        }
-    }
-
-    /// Does what can be done without waiting, and says whether the task is complete.
-    fn advance(&mut self, team: &Team, task: &mut Task) -> Result<bool> {
-        let Some(run) = &mut task.run else { return Ok(false) };
-        run.abort_reason.take().map_or(Ok(()), Err)?;
-        self.receive()?;
-        while let Some(peer) = team.peers.get(run.sent) {
-            let mut datagram = envelope(run.name, team.rank).to_vec();
-            datagram.resize(size_of::<Envelope>() + task.input.len(), 0);
-            task.input.read(&mut datagram[size_of::<Envelope>()..]);
-            match self.socket.send_to_addr(&datagram, &self.peers[peer]) {
-                Ok(_) => run.sent += 1,
-                Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(false),
-                Err(cause) => return Err(failed(cause)),
-            }
-        }
-
-        let size = team.peers.len() as Rank;
-        let find = |sender| {
-            self.letters
-                .iter()
-                .position(|letter| letter.0[..HISTORY] == envelope(run.name, sender)[..HISTORY])
-        };
-        let Some(mut found) = (0..size).map(find).collect::<Option<Vec<_>>>() else { return Ok(false) };
-        let sources: Vec<_> = found.iter().map(|&index| self.letters[index].1.span()).collect();
-        let fits = |(theirs, vector): &(Envelope, HostBuffer)| {
-            let (theirs, ours) = (&theirs[HISTORY..], u64::from(run.name.history).to_ne_bytes());
-            vector.span().len() == task.output.len() && (theirs == ours || theirs == [0; 8] || ours == [0; 8])
-        };
-        if let Some(sender) = found.iter().position(|&index| !fits(&self.letters[index])) {
-            bail!(InvalidParam, "the call of rank {sender} differs from this rank's");
-        }
-        let Task { output: dst, ref datatype, op, .. } = *task;
-        let divisor = if op == ReduceOp::Avg { size } else { 1 };
-        self.executor.reduce(&Reduction {
-            dst,
-            sources: &sources,
-            datatype,
-            op,
-            divisor,
-            store: Store::Cached,
-        })?;
-        found.sort_unstable();
-        found.into_iter().rev().for_each(|index| _ = self.letters.remove(index));
-        Ok(true)
-    }
-}
-
-impl Transport for Office {
+impl Transport for Datagrams {
     fn connect(&mut self, group: &[Peer<'_>]) -> Result<()> {
-        for peer in group {
-            self.mail.peers.insert(peer.id, address_of(peer.endpoint)?);
-        }
-        Ok(())
+        group.iter().try_for_each(|peer| self.mail.add_peer(peer))
     }
 
     fn create_team(&mut self, team: &TeamInfo<'_>, _: Capabilities, _: &Settings) -> Result<()> {
@@ -209,7 +114,7 @@ impl Transport for Office {
 
     fn progress(&mut self, ended: &mut Vec<Completion>) -> Activity {
         for (&id, task) in &mut self.tasks {
-            let outcome = self.mail.advance(&self.teams[&task.team], task);
+            let outcome = task.advance(&self.teams[&task.team], &mut self.mail, &*self.executor);
             if outcome != Ok(false) {
                 task.run = None;
                 ended.push(Completion { task: id, error: outcome.err() });
@@ -227,5 +132,35 @@ impl Transport for Office {
 
     fn finalize(&mut self, task: TaskId) {
         self.tasks.remove(&task);
+    }
+}
+
+impl Task {
+    /// Does what can be done without waiting, and says whether the task is complete.
+    fn advance(&mut self, team: &Team, mail: &mut Mail, executor: &dyn Executor) -> Result<bool> {
+        let Some(run) = &mut self.run else { return Ok(false) };
+        run.abort_reason.take().map_or(Ok(()), Err)?;
+        mail.receive()?;
+        while let Some(&peer) = team.peers.get(run.sent) {
+            if !mail.send(peer, run.name, team.rank, self.input)? {
+                return Ok(false);
+            }
+            run.sent += 1;
+        }
+
+        let size = team.peers.len() as Rank;
+        let Some(letters) = mail.take_all(run.name, size) else { return Ok(false) };
+        let differs = |letter: &&Letter| {
+            let (theirs, ours) = (letter.name.history, run.name.history);
+            letter.vector.span().len() != self.output.len() || (theirs != ours && theirs != 0 && ours != 0)
+        };
+        if let Some(Letter { sender, .. }) = letters.iter().find(differs) {
+            bail!(InvalidParam, "the call of rank {sender} differs from this rank's");
+        }
+        let sources = &Vec::from_iter(letters.iter().map(|letter| letter.vector.span()));
+        let Self { output: dst, ref datatype, op, .. } = *self;
+        let divisor = if op == ReduceOp::Avg { size } else { 1 };
+        executor.reduce(&Reduction { dst, sources, datatype, op, divisor, store: Store::Cached })?;
+        Ok(true)
     }
 }
