@@ -1,7 +1,7 @@
 //! `mc/cpu`: host memory from the process's allocator.
 
 #[allow(unsafe_code)]
-mod heap;
+mod allocator;
 
 use std::sync::Arc;
 
@@ -19,6 +19,6 @@ impl MemoryComponent for Cpu {
     }
 
     fn open(&self, _: &Settings) -> Result<Arc<dyn Memory>> {
-        Ok(Arc::new(heap::Heap))
+        Ok(Arc::new(allocator::Allocator))
     }
 }

@@ -31,7 +31,7 @@ impl TransportLayer for SelfLayer {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Copy {
+struct Transfer {
     dst: Span,
     src: Span,
     memory: MemoryType,
@@ -47,7 +47,7 @@ struct Running {
 struct Copier {
     devices: Devices,
     /// Indexed by task.
-    copies: Vec<Copy>,
+    copies: Vec<Transfer>,
     running: Vec<Running>,
 }
 
@@ -59,18 +59,18 @@ impl Transport for Copier {
     fn destroy_team(&mut self, _: TeamId) {}
 
     fn init(&mut self, task: TaskId, _: TeamId, _: AlgorithmId, call: &Collective<'_>) -> Result<()> {
-        self.copies.resize(self.copies.len().max(task as usize + 1), Copy::default());
+        self.copies.resize(self.copies.len().max(task as usize + 1), Transfer::default());
         self.copies[task as usize] = match call.in_place {
-            true => Copy::default(),
+            true => Transfer::default(),
             false => {
-                Copy { dst: call.output.block(0, 1), src: call.input.block(0, 1), memory: call.memory() }
+                Transfer { dst: call.output.block(0, 1), src: call.input.block(0, 1), memory: call.memory() }
             }
         };
         Ok(())
     }
 
     fn post(&mut self, task: TaskId, _: CallName) -> Result<Posted> {
-        let Copy { dst, src, memory } = self.copies[task as usize];
+        let Transfer { dst, src, memory } = self.copies[task as usize];
         let ticket = if dst.is_empty() {
             Ticket::DONE
         } else {

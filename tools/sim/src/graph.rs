@@ -37,6 +37,18 @@ pub struct Call {
     pub lengths: Lengths,
 }
 
+/// The pace that `tl/shm` or `tl/tcp` would give it.
+impl Call {
+    pub fn message_bytes(&self) -> f64 {
+        if self.is_shared_memory { 32_768.0 } else { 262_144.0 }
+    }
+
+    /// The segments in flight.
+    pub fn window(&self) -> usize {
+        if self.is_shared_memory { 2 } else { 8 }
+    }
+}
+
 /// The bytes in a call's blocks.
 pub struct Lengths {
     /// Blocks that all ranks know count as equally long.

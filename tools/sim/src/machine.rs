@@ -13,9 +13,6 @@ use crate::graph::{Call, Graphs, Place, Ready};
 use crate::program::Op;
 use crate::{Cluster, Model, Price};
 
-/// The bytes in a message and the segments in flight, as `tl/shm` and `tl/tcp` have them.
-const SHARED_MEMORY_PACE: (f64, usize) = (32768.0, 2);
-const NETWORK_PACE: (f64, usize) = (262_144.0, 8);
 /// Where one call would take more operations than this, several segments are run as one that has
 /// the bytes and the costs per message of them all.
 const OPERATIONS: usize = 1 << 20;
@@ -41,7 +38,7 @@ impl Slot {
 }
 
 /// One stage on one chunk, as its team shares it.
-struct Meeting {
+struct Exchange {
     /// The real segments that each simulated one stands for.
     weight: f64,
     /// Each segment's slots while it is in use, and how many ranks have yet to finish it.
@@ -49,11 +46,11 @@ struct Meeting {
     parts_left: u32,
 }
 
-/// One rank's part in a meeting.
+/// One rank's part in an exchange.
 struct Part {
     place: Place,
     call: Call,
-    meeting: u32,
+    exchange: u32,
     next_segment: u32,
     strands: usize,
     rounds_before: u16,
@@ -73,7 +70,7 @@ struct Strand {
 struct Message {
     /// When its core has finished with it.
     ready: f64,
-    meeting: u32,
+    exchange: u32,
     segment: u32,
     slot: u32,
     bytes: f32,
@@ -106,8 +103,8 @@ struct Machine<'m, 'w, 'a> {
     /// When each rank's core is next free.
     cores: Vec<f64>,
     nodes: Vec<Node>,
-    meeting_ids: FxHashMap<(usize, usize, u64), u32>,
-    meetings: Slab<Meeting>,
+    exchange_ids: FxHashMap<(usize, usize, u64), u32>,
+    exchanges: Slab<Exchange>,
     parts: Slab<Part>,
     strands: Slab<Strand>,
     rounds: u16,
@@ -115,7 +112,7 @@ struct Machine<'m, 'w, 'a> {
 
 pub fn run(model: &Model, cluster: Cluster, graphs: Graphs<'_, '_>, ran: String) -> Result<Price> {
     let ranks = cluster.nodes * cluster.ppn;
-    let (events, meeting_ids, meetings, parts, strands) = Default::default();
+    let (events, exchange_ids, exchanges, parts, strands) = Default::default();
     let (cores, nodes) = (vec![0.0; ranks as usize], vec![Node::default(); cluster.nodes as usize]);
     let mut machine = Machine {
         model,
@@ -125,8 +122,8 @@ pub fn run(model: &Model, cluster: Cluster, graphs: Graphs<'_, '_>, ran: String)
         events,
         cores,
         nodes,
-        meeting_ids,
-        meetings,
+        exchange_ids,
+        exchanges,
         parts,
         strands,
         rounds: 0,
@@ -174,27 +171,27 @@ impl Machine<'_, '_, '_> {
                 self.graphs.finish(place, rounds);
                 continue;
             };
-            let window = if call.is_shared_memory { SHARED_MEMORY_PACE.1 } else { NETWORK_PACE.1 };
-            let meeting = self.join(place, &call);
+            let window = call.window();
+            let exchange = self.join(place, &call);
             let part =
-                Part { place, call, meeting, next_segment: 0, strands: 0, rounds_before: rounds, rounds };
+                Part { place, call, exchange, next_segment: 0, strands: 0, rounds_before: rounds, rounds };
             let part = self.parts.insert(part) as u32;
             (0..window).for_each(|_| self.start_strand(part));
         }
         Ok(())
     }
 
-    /// The meeting of a stage. The first rank to come cuts it into segments as the engine would.
+    /// The exchange of a stage. The first rank to come cuts it into segments as the engine would.
     fn join(&mut self, place: Place, call: &Call) -> u32 {
-        *self.meeting_ids.entry((call.team.number, place.stage, place.chunk)).or_insert_with(|| {
+        *self.exchange_ids.entry((call.team.number, place.stage, place.chunk)).or_insert_with(|| {
             let size = call.team.members.len();
-            let message = if call.is_shared_memory { SHARED_MEMORY_PACE.0 } else { NETWORK_PACE.0 };
-            let piece = (message / f64::from(call.program.bundle)).max(4.0);
+            let piece = (call.message_bytes() / f64::from(call.program.bundle)).max(4.0);
             let real = (call.lengths.usual / piece).ceil().max(1.0);
-            let like_it = self.cores.len() / size * self.graphs.chunks() as usize;
-            let count = (real as usize).min(OPERATIONS / (call.program.len * like_it).max(1)).max(1);
+            let exchanges_like_it = self.cores.len() / size * self.graphs.chunks() as usize;
+            let count =
+                (real as usize).min(OPERATIONS / (call.program.op_count * exchanges_like_it).max(1)).max(1);
             let segments = vec![(Vec::new(), size as u32); count];
-            self.meetings.insert(Meeting { weight: real / count as f64, segments, parts_left: size as u32 })
+            self.exchanges.insert(Exchange { weight: real / count as f64, segments, parts_left: size as u32 })
                 as u32
         })
     }
@@ -203,7 +200,8 @@ impl Machine<'_, '_, '_> {
     fn start_strand(&mut self, id: u32) {
         let part = &mut self.parts[id as usize];
         let segment = part.next_segment;
-        let Some((slots, _)) = self.meetings[part.meeting as usize].segments.get_mut(segment as usize) else {
+        let Some((slots, _)) = self.exchanges[part.exchange as usize].segments.get_mut(segment as usize)
+        else {
             return;
         };
         slots.resize(part.call.program.first_slots[part.call.team.members.len()], Slot::EMPTY);
@@ -218,12 +216,12 @@ impl Machine<'_, '_, '_> {
     fn advance(&mut self, id: u32) -> Result<()> {
         let mut strand = self.strands[id as usize];
         let (model, now) = (self.model, self.now);
-        let Part { place, ref call, meeting, .. } = self.parts[strand.part as usize];
+        let Part { place, ref call, exchange, .. } = self.parts[strand.part as usize];
         let (program, team, is_shared_memory) =
             (call.program.clone(), call.team.clone(), call.is_shared_memory);
         let (position, rank) = (call.position as usize, place.rank as usize);
         let (host, ops) = (team.hosts[position] as usize, &program.ops[position]);
-        let Meeting { weight, ref segments, .. } = self.meetings[meeting as usize];
+        let Exchange { weight, ref segments, .. } = self.exchanges[exchange as usize];
         let share = 1.0 / segments.len() as f64;
         let message_cost =
             1e3 * weight * if is_shared_memory { model.local_message_cost } else { model.message_cost };
@@ -250,7 +248,7 @@ impl Machine<'_, '_, '_> {
                     clock = copy(clock + message_cost, if copies { bytes } else { 0.0 });
                     let message = Message {
                         ready: clock,
-                        meeting,
+                        exchange,
                         segment: strand.segment,
                         slot: (program.first_slots[usize::from(to)] + usize::from(slot)) as u32,
                         bytes: bytes as f32,
@@ -263,7 +261,7 @@ impl Machine<'_, '_, '_> {
                     }
                 }
                 Op::Take { from, slot, blocks, lands } => {
-                    let slots = &mut self.meetings[meeting as usize].segments[strand.segment as usize].0;
+                    let slots = &mut self.exchanges[exchange as usize].segments[strand.segment as usize].0;
                     let slot = &mut slots[program.first_slots[position] + usize::from(slot)];
                     if *slot == Slot::EMPTY {
                         *slot = Slot::new(id.into(), Slot::AWAITED);
@@ -297,7 +295,8 @@ impl Machine<'_, '_, '_> {
     fn end_strand(&mut self, strand: Strand) -> Result<()> {
         let part = &mut self.parts[strand.part as usize];
         (part.strands, part.rounds) = (part.strands - 1, part.rounds.max(strand.rounds));
-        let (slots, ranks_left) = &mut self.meetings[part.meeting as usize].segments[strand.segment as usize];
+        let (slots, ranks_left) =
+            &mut self.exchanges[part.exchange as usize].segments[strand.segment as usize];
         *ranks_left -= 1;
         if *ranks_left == 0 {
             *slots = Vec::new();
@@ -306,11 +305,11 @@ impl Machine<'_, '_, '_> {
         if self.parts[strand.part as usize].strands > 0 {
             return Ok(());
         }
-        let Part { place, call, meeting, rounds, .. } = self.parts.remove(strand.part as usize);
-        self.meetings[meeting as usize].parts_left -= 1;
-        if self.meetings[meeting as usize].parts_left == 0 {
-            self.meetings.remove(meeting as usize);
-            self.meeting_ids.remove(&(call.team.number, place.stage, place.chunk));
+        let Part { place, call, exchange, rounds, .. } = self.parts.remove(strand.part as usize);
+        self.exchanges[exchange as usize].parts_left -= 1;
+        if self.exchanges[exchange as usize].parts_left == 0 {
+            self.exchanges.remove(exchange as usize);
+            self.exchange_ids.remove(&(call.team.number, place.stage, place.chunk));
         }
         self.rounds = self.rounds.max(rounds);
         self.graphs.finish(place, rounds);
@@ -347,7 +346,7 @@ impl Machine<'_, '_, '_> {
     }
 
     fn deliver(&mut self, message: Message, time: f64) {
-        let slots = &mut self.meetings[message.meeting as usize].segments[message.segment as usize].0;
+        let slots = &mut self.exchanges[message.exchange as usize].segments[message.segment as usize].0;
         let before =
             std::mem::replace(&mut slots[message.slot as usize], Slot::new(time as u64, message.rounds));
         if let (strand, Slot::AWAITED) = before.parts() {

@@ -47,13 +47,13 @@ pub struct Program {
     pub blocks: u32,
     pub bundle: u32,
     /// The ops of all ranks.
-    pub len: usize,
+    pub op_count: usize,
 }
 
 impl Program {
     pub fn compile(Recipe { algorithm, size, root, in_place }: Recipe) -> Self {
         let row = &ALGORITHMS[algorithm as usize];
-        let mut program = Self { ops: Vec::new(), first_slots: vec![0], blocks: 1, bundle: 1, len: 0 };
+        let mut program = Self { ops: Vec::new(), first_slots: vec![0], blocks: 1, bundle: 1, op_count: 0 };
         // Both sides number a receiver's messages by sender, and then in the order sent.
         let mut sent_to = vec![0; size as usize];
         for rank in 0..size {
@@ -67,8 +67,8 @@ impl Program {
             taken.sort_by_key(|&(from, _)| from);
             program.first_slots.push(program.first_slots[rank as usize] + taken.len());
             (0..).zip(taken).for_each(|(number, (_, slot))| *slot = number);
-            (program.blocks, program.bundle, program.len) =
-                (plan.blocks, plan.bundle, program.len + ops.len());
+            (program.blocks, program.bundle) = (plan.blocks, plan.bundle);
+            program.op_count += ops.len();
             program.ops.push(ops.as_slice().into());
         }
         program

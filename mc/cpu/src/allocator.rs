@@ -1,18 +1,18 @@
 //! Allocation and copying.
 
 use std::alloc::{self, Layout};
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 
 use tutti_component::{Memory, MemoryType, MemoryTypes, Result, Span, bail, error};
 
 /// Hands out memory without clearing it, so that a page costs nothing until it is used.
-pub(crate) struct Heap;
+pub(crate) struct Allocator;
 
 fn layout(len: usize) -> Option<Layout> {
     Layout::from_size_align(len.max(1), 64).ok()
 }
 
-impl Memory for Heap {
+impl Memory for Allocator {
     fn memory_types(&self) -> MemoryTypes {
         MemoryTypes::HOST
     }
@@ -43,8 +43,7 @@ impl Memory for Heap {
         if dst.len() != src.len() {
             bail!(InvalidParam, "cannot copy {} bytes into {}", src.len(), dst.len());
         }
-        // SAFETY: both ranges are on loan and equally long.
-        unsafe { ptr::copy(src.as_ptr(), dst.as_ptr(), dst.len()) };
+        dst.copy_from(src);
         Ok(())
     }
 }
