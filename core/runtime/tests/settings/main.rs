@@ -74,14 +74,30 @@ fn the_manual_lists_the_declared_settings() {
     let manual = std::fs::read_to_string(path).unwrap();
     let real = registry::components().iter().filter(|entry| !doubles::NAMES.contains(&entry.manifest.name));
     let components = real.filter(|entry| !entry.manifest.settings.is_empty());
-    let tables = components.map(|entry| (format!("\n### {entry}\n\n"), Some(entry)));
+    let table_of = |entry| Config::markdown_table(Some(entry));
+
+    // What two transports have alike stands once.
+    let general = |row: &str, entry: &Entry| {
+        row.replace(&format!("UCC_TL_{}_", entry.manifest.name.to_uppercase()), "UCC_TL_<NAME>_")
+    };
+    let [shm, tcp] = ["shm", "tcp"].map(|name| general(&table_of(entry(name)), entry(name)));
+    let of_the_engine: String = shm.split_inclusive('\n').filter(|row| tcp.contains(row)).collect();
+    let own_table = |entry| {
+        let is_own = |row: &&str| !row.starts_with("| `") || !of_the_engine.contains(&general(row, entry));
+        (format!("\n### {entry}\n\n"), table_of(entry).split_inclusive('\n').filter(is_own).collect())
+    };
+    let mut tables = vec![
+        ("\n## Variables\n\n".to_owned(), Config::markdown_table(None)),
+        ("\n### tl/shm, tl/tcp and tl/ucp\n\n".to_owned(), of_the_engine.clone()),
+    ];
+    tables.extend(components.map(own_table));
 
     // Each table follows its heading. That of a new component goes at the end.
     let mut expected = manual.clone();
-    for (heading, entry) in [("\n## Variables\n\n".into(), None)].into_iter().chain(tables) {
+    for (heading, table) in tables {
         let (before, rest) = expected.split_once(&heading).unwrap_or((&expected, ""));
         let after: String = rest.split_inclusive('\n').skip_while(|line| line.starts_with('|')).collect();
-        expected = format!("{before}{heading}{}{after}", Config::markdown_table(entry));
+        expected = format!("{before}{heading}{table}{after}");
     }
     if std::env::var_os("UPDATE_DOCS").is_some_and(|value| value == "1") {
         std::fs::write(path, expected).unwrap();
