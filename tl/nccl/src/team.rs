@@ -4,6 +4,7 @@
 //! Where the sums differ, the ranks posted in different orders, and the call is declined.
 
 use std::collections::VecDeque;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
@@ -141,9 +142,8 @@ impl Team {
             board.write_balance(self.rank, balance(&operations, self.rank));
         }
         board.write_sum(self.sum);
-        let name = [name.sequence, name.round.into(), 1].into_iter().fold(name.channel, |digest, word| {
-            (digest.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-        });
+        // A hash that only multiplies and rotates would often give calls 0 and 3 the sum of calls 1 and 2.
+        let name = BuildHasherDefault::<DefaultHasher>::default().hash_one(name);
         self.sum = self.sum.wrapping_add(name);
         self.runs.push_back(Run {
             task,
