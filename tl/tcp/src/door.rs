@@ -119,6 +119,12 @@ impl Door {
         }
     }
 
+    /// The bytes heard from each caller that is waiting.
+    #[cfg(test)]
+    pub fn heard(&self) -> Vec<usize> {
+        self.lobby.iter().map(|caller| caller.hello_len).collect()
+    }
+
     /// Answers a member, and gives its connection unless that has broken.
     pub fn answer(&self, caller: Caller, claim: Claim) -> Option<Socket> {
         let proof = caller.hello.prove(claim, &self.secret, caller.dialed);

@@ -72,12 +72,15 @@ fn a_crowd_of_silent_callers_holds_few_descriptors_and_keeps_no_peer_out() {
 fn dripping_buys_no_time() {
     let loopback = tutti_net::local_addresses(&tutti_net::Filter::parse("IFACE", "=lo")).unwrap();
     let (mut door, start) = (Door::open(&loopback).unwrap(), Instant::now());
-    let mut stream = call(door.addresses()[0], b"a");
+    let mut stream = call(door.addresses()[0], b"");
     // By the door's clock, each byte comes well within the time allowed, and the whole hello does not.
-    for round in 0..30 {
-        assert!(door.members(start + HELLO_TIME / 5 * round).is_empty());
-        _ = stream.write(b"b");
-        std::thread::sleep(Duration::from_millis(2));
+    for round in 0..5 {
+        stream.write_all(b"a").unwrap();
+        until(|| {
+            assert!(door.members(start + HELLO_TIME / 5 * round).is_empty());
+            (door.heard() == [round as usize + 1]).then_some(())
+        });
     }
+    assert!(door.members(start + HELLO_TIME).is_empty() && door.heard().is_empty());
     until(|| is_dropped(&stream).then_some(()));
 }
