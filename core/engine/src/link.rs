@@ -105,7 +105,8 @@ pub trait Link: Send + 'static {
     fn find(&mut self, from: PeerId, key: &Key) -> Result<Option<Arrival>>;
 
     /// Like `find`, but the link may write the data straight to the concatenation of `dst`, under
-    /// `loan`, provided that the whole header equals `expected` and the lengths agree.
+    /// `loan`, provided that the whole header equals `expected` and the lengths agree. Until it
+    /// returns, it may also use `dst` as scratch.
     #[inline(always)]
     fn receive(&mut self, from: PeerId, expected: &Header, _dst: &[Span], _loan: Loan) -> Result<Received> {
         Ok(self.find(from, &expected.key)?.map_or(Received::Nothing, Received::Lent))

@@ -3,13 +3,14 @@
 use std::time::{Duration, Instant};
 
 use tutti_component::{Error, Result, Span};
-use tutti_engine::{Header, Key, Loan};
+use tutti_engine::{Header, Loan};
 
 use crate::dial::Dial;
-use crate::inbox::{Inbox, Workspace};
+use crate::inbox::{Inbox, Wish};
 use crate::outbox::{self, Outbox};
 use crate::socket::Socket;
 use crate::wire::Frame;
+use crate::workspace::Workspace;
 
 /// How long a failed dial answers for the tasks that waited on it, before a new one may start.
 const UNREACHED_TIME: Duration = Duration::from_secs(1);
@@ -75,7 +76,7 @@ impl Channel {
         data: &[Span],
         len: usize,
         loan: Loan,
-        spare: &mut [u8],
+        spare: Span,
     ) -> Result<()> {
         let frame = Frame::new(header, len);
         let sent = match &self.state {
@@ -101,9 +102,9 @@ impl Channel {
 
     /// See [`Inbox::read`].
     #[inline]
-    pub fn read(&mut self, wanted: Option<&Key>, workspace: &mut Workspace) -> bool {
+    pub fn read(&mut self, wish: Wish<'_>, workspace: &mut Workspace) -> bool {
         let Some(socket) = self.state.socket() else { return false };
-        self.inbox.read(socket, wanted, workspace).unwrap_or_else(|cause| {
+        self.inbox.read(socket, wish, workspace).unwrap_or_else(|cause| {
             self.state = State::Ended(cause.during("the connection broke"));
             self.outbox.drop_orphans();
             // Whole messages may have come in front of what was wrong.

@@ -1,50 +1,54 @@
 //! Messages on their way out of one connection.
 //!
-//! Between messages, one read takes in whatever has come, so a short message costs one system call.
-//! The rest of a long one is read to where it is wanted, together with the next frame.
+//! Between messages, one read takes in whatever has come, so a message of up to 64 KiB costs one
+//! system call. The rest of a longer one is read together with the next frame. Only short messages,
+//! and those that come before they are asked for, are copied on the way.
 
 use std::collections::VecDeque;
 
+use bytemuck::{Zeroable, bytes_of_mut};
 use smallvec::SmallVec;
 use tutti_component::{HostBuffer, Result, Span};
 use tutti_engine::{Arrival, Header, Key, Loan};
 
-use crate::buffers::Buffers;
-use crate::outbox::total;
-use crate::socket::{Socket, rest};
-use crate::wire::Frame;
+use crate::socket::Socket;
+use crate::spans::{after, first, gather, rest, scatter, total};
+use crate::wire::{Frame, SHORT_BYTES};
+use crate::workspace::{READ_BYTES, Workspace};
 
-const STAGING_BYTES: usize = 32 << 10;
 /// The most whole messages that wait here, give or take one read. It bounds a search.
 const MAX_WAITING: usize = 256;
 
-/// What the connections of one context share.
-pub struct Workspace {
-    buffers: Buffers,
-    /// Holds bytes only within one call.
-    pub staging: Box<[u8]>,
-    /// Counts the calls of `progress`, from 1.
-    pub turn: u64,
-    /// Set whenever bytes move.
-    pub has_moved: bool,
+/// Where a task wants a message to be written.
+#[derive(Clone, Copy)]
+pub struct Place<'a> {
+    pub expected: &'a Header,
+    pub dst: &'a [Span],
+    pub loan: Loan,
 }
 
-impl Default for Workspace {
-    fn default() -> Self {
-        Self {
-            buffers: Buffers::default(),
-            staging: vec![0; STAGING_BYTES].into(),
-            turn: 1,
-            has_moved: false,
+/// The message that a read is on the way to.
+#[derive(Clone, Copy)]
+pub enum Wish<'a> {
+    Any,
+    Borrow(&'a Key),
+    Place(Place<'a>),
+}
+
+impl Wish<'_> {
+    #[inline]
+    fn key(&self) -> Option<&Key> {
+        match self {
+            Self::Any => None,
+            Self::Borrow(key) => Some(key),
+            Self::Place(place) => Some(&place.expected.key),
         }
     }
-}
 
-struct Whole {
-    header: Header,
-    len: usize,
-    buffer: HostBuffer,
-    handle: u64,
+    #[inline]
+    fn is_for(&self, key: &Key) -> bool {
+        self.key() == Some(key)
+    }
 }
 
 enum Sink {
@@ -67,7 +71,8 @@ struct Partial {
 pub struct Inbox {
     /// The bytes that whole messages may take up before reading stops.
     room: usize,
-    whole: VecDeque<Whole>,
+    /// Each with the buffer that holds its data.
+    whole: VecDeque<(Arrival, HostBuffer)>,
     whole_bytes: usize,
     next_handle: u64,
     partial: Option<Partial>,
@@ -102,22 +107,21 @@ impl Inbox {
     /// The oldest whole message with this key, or with any.
     #[inline]
     pub fn find(&self, key: Option<&Key>) -> Option<Arrival> {
-        let Whole { header, len, buffer, handle } =
-            self.whole.iter().find(|message| key.is_none_or(|key| message.header.key == *key))?;
-        Some(Arrival { header: *header, data: buffer.span().slice(0, *len), handle: *handle })
+        let mut arrivals = self.whole.iter().map(|(arrival, _)| arrival);
+        arrivals.find(|arrival| key.is_none_or(|key| arrival.header.key == *key)).copied()
     }
 
     #[inline]
     pub fn release(&mut self, handle: u64, workspace: &mut Workspace) {
-        let position = self.whole.iter().position(|message| message.handle == handle);
-        let message = position.and_then(|at| self.whole.remove(at)).expect("only arrivals are released");
-        self.whole_bytes -= message.buffer.span().len();
-        workspace.buffers.give_back(message.buffer);
+        let position = self.whole.iter().position(|(arrival, _)| arrival.handle == handle);
+        let (_, buffer) = position.and_then(|at| self.whole.remove(at)).expect("only arrivals are released");
+        self.whole_bytes -= buffer.span().len();
+        workspace.buffers.give_back(buffer);
     }
 
     /// Sends the partial message on to `dst`, if it is the one expected.
     #[inline]
-    pub fn claim(&mut self, expected: &Header, dst: &[Span], loan: Loan, workspace: &mut Workspace) {
+    pub fn claim(&mut self, Place { expected, dst, loan }: Place<'_>, workspace: &mut Workspace) {
         let Some(partial) = &mut self.partial else { return };
         if !matches!(partial.sink, Sink::Buffer(_))
             || partial.header != *expected
@@ -128,11 +132,7 @@ impl Inbox {
         if let Sink::Buffer(buffer) =
             std::mem::replace(&mut partial.sink, Sink::Destination(dst.into(), loan))
         {
-            dst.iter().fold(0, |start, part| {
-                let len = part.len().min(partial.filled - start);
-                part.slice(0, len).copy_from(buffer.span().slice(start, len));
-                start + len
-            });
+            scatter(dst, buffer.span().slice(0, partial.filled));
             workspace.buffers.give_back(buffer);
         }
     }
@@ -158,23 +158,30 @@ impl Inbox {
         }
     }
 
-    /// Reads once, on the way to the message `wanted` if that is given, and says whether bytes came.
+    /// Reads once, and says whether bytes came.
     #[inline]
-    pub fn read(&mut self, socket: &Socket, wanted: Option<&Key>, workspace: &mut Workspace) -> Result<bool> {
+    pub fn read(&mut self, socket: &Socket, wish: Wish<'_>, workspace: &mut Workspace) -> Result<bool> {
         if self.dry_in == workspace.turn {
             return Ok(false);
         }
-        let has_read = match &self.partial {
-            Some(Partial { sink: Sink::Buffer(_), header, since, .. }) if Some(&header.key) != wanted => {
+        let has_read = match (&self.partial, wish) {
+            (Some(Partial { sink: Sink::Buffer(_), header, since, .. }), _) if !wish.is_for(&header.key) => {
                 // Its own task gets a turn to claim it first, which saves a copy.
                 if self.is_full() || workspace.turn < since + 2 {
                     return Ok(false);
                 }
                 self.read_data(socket, workspace)?
             }
-            Some(_) => self.read_data(socket, workspace)?,
-            None if self.is_full() => return Ok(false),
-            None => self.read_frames(socket, workspace)?,
+            (Some(_), _) => self.read_data(socket, workspace)?,
+            (None, _) if self.is_full() => return Ok(false),
+            // Segments are long, and any of those in flight may be next.
+            (None, _) if wish.key().is_some_and(|key| key.segment() > 0) => {
+                self.read_frames(socket, Frame::BYTES, wish, workspace)?
+            }
+            (None, Wish::Place(place)) if total(place.dst) > SHORT_BYTES => {
+                self.read_ahead(socket, place, workspace)?
+            }
+            (None, _) => self.read_frames(socket, READ_BYTES, wish, workspace)?,
         };
         if has_read {
             workspace.has_moved = true;
@@ -184,63 +191,121 @@ impl Inbox {
         Ok(has_read)
     }
 
+    /// Reads up to `limit` bytes, counted from the start of a frame.
     #[inline]
-    fn read_frames(&mut self, socket: &Socket, workspace: &mut Workspace) -> Result<bool> {
-        let Workspace { staging, buffers, turn, .. } = workspace;
-        let len = socket.read(&mut staging[self.stub_len..])?;
-        if len > 0 {
-            staging[..self.stub_len].copy_from_slice(&self.stub[..self.stub_len]);
-            self.parse(&staging[..self.stub_len + len], buffers, *turn)?;
+    fn read_frames(
+        &mut self,
+        socket: &Socket,
+        limit: usize,
+        wish: Wish<'_>,
+        workspace: &mut Workspace,
+    ) -> Result<bool> {
+        let staging = workspace.staging();
+        let len = socket.read_span(staging.slice(self.stub_len, limit - self.stub_len))?;
+        if len == 0 {
+            return Ok(false);
+        }
+        let mut bytes = self.after_stub(staging, len);
+        if let Some((header, len)) = first_frame(bytes)?
+            && (SHORT_BYTES + 1..=bytes.len() - Frame::BYTES).contains(&len)
+            && wish.is_for(&header.key)
+        {
+            // It is about to be used, so it keeps the staging buffer and the workspace takes another.
+            self.keep(header, bytes.slice(Frame::BYTES, len), workspace.replace_staging()?);
+            bytes = after(bytes, Frame::BYTES + len);
+        }
+        self.parse(bytes, workspace).map(|()| true)
+    }
+
+    /// Reads as if the next message were the one for `place`, with the destination standing in for
+    /// its part of the staging buffer. If the frame says otherwise, the bytes are taken back out.
+    fn read_ahead(&mut self, socket: &Socket, place: Place<'_>, workspace: &mut Workspace) -> Result<bool> {
+        let (staging, len) = (workspace.staging(), total(place.dst));
+        let landing = len.min(READ_BYTES - Frame::BYTES);
+        let frame = staging.slice(self.stub_len, Frame::BYTES - self.stub_len);
+        let parts = [frame].into_iter().chain(first(place.dst, landing));
+        let read = socket.read_spans(parts.chain([after(staging, Frame::BYTES + landing)]))?;
+        if read == 0 {
+            return Ok(false);
+        }
+        let bytes = self.after_stub(staging, read);
+        let filled = bytes.len().saturating_sub(Frame::BYTES).min(landing);
+        if first_frame(bytes)? == Some((*place.expected, len)) {
+            let (header, sink) = (*place.expected, Sink::Destination(place.dst.into(), place.loan));
+            self.advance(Partial { header, len, filled, sink, since: workspace.turn });
+            self.parse(after(bytes, Frame::BYTES + filled), workspace)?;
+        } else {
+            gather(staging.slice(Frame::BYTES, filled), place.dst);
+            self.parse(bytes, workspace)?;
+        }
+        Ok(true)
+    }
+
+    /// Reads the rest of the partial message, and the frame after it.
+    fn read_data(&mut self, socket: &Socket, workspace: &mut Workspace) -> Result<bool> {
+        let partial = self.partial.as_mut().expect("there is a partial message");
+        let (missing, staging) = (partial.len - partial.filled, workspace.staging());
+        let next = staging.slice(0, Frame::BYTES);
+        let len = match &partial.sink {
+            Sink::Buffer(buffer) => socket.read_spans([buffer.span().slice(partial.filled, missing), next]),
+            Sink::Destination(spans, _) => socket.read_spans(rest(spans, partial.filled).chain([next])),
+            Sink::Nowhere => socket.read_span(staging.slice(0, missing.min(READ_BYTES))),
+        }?;
+        partial.filled += len.min(missing);
+        if let Some(finished) = self.partial.take_if(|_| len >= missing) {
+            self.advance(finished);
+            self.parse(next.slice(0, len - missing), workspace)?;
         }
         Ok(len > 0)
     }
 
-    fn read_data(&mut self, socket: &Socket, workspace: &mut Workspace) -> Result<bool> {
-        let partial = self.partial.as_mut().expect("there is a partial message");
-        let (missing, mut next) = (partial.len - partial.filled, [0; Frame::BYTES]);
-        let len = match &partial.sink {
-            Sink::Buffer(buffer) => {
-                socket.read_spans([buffer.span().slice(partial.filled, missing)].into_iter(), &mut next)
-            }
-            Sink::Destination(spans, _) => socket.read_spans(rest(spans, partial.filled), &mut next),
-            Sink::Nowhere => socket.read(&mut workspace.staging[..missing.min(STAGING_BYTES)]),
-        }?;
-        partial.filled += len.min(missing);
-        if let Some(finished) = self.partial.take_if(|_| len >= missing) {
-            match finished.sink {
-                Sink::Buffer(buffer) => self.keep(finished.header, finished.len, buffer),
-                Sink::Destination(_, loan) => self.placed.push(loan),
-                Sink::Nowhere => {}
-            }
-            self.parse(&next[..len - missing], &mut workspace.buffers, workspace.turn)?;
-        }
-        Ok(len > 0)
+    /// Puts the stub back in front of the `len` bytes that were read behind its place.
+    #[inline]
+    fn after_stub(&self, staging: Span, len: usize) -> Span {
+        staging.slice(0, self.stub_len).write(&self.stub[..self.stub_len]);
+        staging.slice(0, self.stub_len + len)
     }
 
     /// Takes in bytes that start with a frame.
     #[inline]
-    fn parse(&mut self, mut bytes: &[u8], buffers: &mut Buffers, turn: u64) -> Result<()> {
-        while let Some((frame, after)) = bytes.split_first_chunk::<{ Frame::BYTES }>() {
-            let frame: Frame = bytemuck::pod_read_unaligned(frame);
-            let (header, len) = (frame.header, frame.checked_len()?);
-            let (buffer, filled) = (buffers.take(len)?, len.min(after.len()));
-            buffer.span().slice(0, filled).write(&after[..filled]);
-            bytes = &after[filled..];
-            if filled == len {
-                self.keep(header, len, buffer);
-            } else {
-                self.partial = Some(Partial { header, len, filled, sink: Sink::Buffer(buffer), since: turn });
-            }
+    fn parse(&mut self, mut bytes: Span, workspace: &mut Workspace) -> Result<()> {
+        while let Some((header, len)) = first_frame(bytes)? {
+            let (buffer, filled) = (workspace.buffers.take(len)?, len.min(bytes.len() - Frame::BYTES));
+            buffer.span().slice(0, filled).copy_from(bytes.slice(Frame::BYTES, filled));
+            self.advance(Partial { header, len, filled, sink: Sink::Buffer(buffer), since: workspace.turn });
+            bytes = after(bytes, Frame::BYTES + filled);
         }
         self.stub_len = bytes.len();
-        self.stub[..bytes.len()].copy_from_slice(bytes);
+        bytes.read(&mut self.stub[..bytes.len()]);
         Ok(())
     }
 
+    /// Files a message by how far it has got.
     #[inline]
-    fn keep(&mut self, header: Header, len: usize, buffer: HostBuffer) {
+    fn advance(&mut self, message: Partial) {
+        match message.sink {
+            _ if message.filled < message.len => self.partial = Some(message),
+            Sink::Buffer(buffer) => self.keep(message.header, buffer.span().slice(0, message.len), buffer),
+            Sink::Destination(_, loan) => self.placed.push(loan),
+            Sink::Nowhere => {}
+        }
+    }
+
+    #[inline]
+    fn keep(&mut self, header: Header, data: Span, buffer: HostBuffer) {
         self.whole_bytes += buffer.span().len();
-        self.whole.push_back(Whole { header, len, buffer, handle: self.next_handle });
+        self.whole.push_back((Arrival { header, data, handle: self.next_handle }, buffer));
         self.next_handle += 1;
     }
+}
+
+/// The header and length of the message that `bytes` start with, if its frame is all there.
+#[inline]
+fn first_frame(bytes: Span) -> Result<Option<(Header, usize)>> {
+    if bytes.len() < Frame::BYTES {
+        return Ok(None);
+    }
+    let mut frame = Frame::zeroed();
+    bytes.slice(0, Frame::BYTES).read(bytes_of_mut(&mut frame));
+    Ok(Some((frame.header, frame.checked_len()?)))
 }

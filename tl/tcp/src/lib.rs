@@ -15,9 +15,11 @@ mod network;
 mod outbox;
 #[allow(unsafe_code)]
 mod socket;
+mod spans;
 #[cfg(test)]
 mod tests;
 mod wire;
+mod workspace;
 
 use tutti_component::{
     Capabilities, Manifest, Offer, Result, Score, Settings, Setup, TeamShape, Transport, TransportLayer,

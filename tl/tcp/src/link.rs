@@ -4,11 +4,12 @@ use tutti_component::{Activity, Capabilities, Collective, Peer, PeerId, Result, 
 use tutti_engine::{Arrival, Header, Key, Link, Loan, Pace, Received};
 
 use crate::channel::State;
-use crate::inbox::Workspace;
+use crate::inbox::{Place, Wish};
 use crate::network::{ChannelId, Network};
-use crate::outbox::total;
 use crate::socket;
+use crate::spans::total;
 use crate::wire::MAX_MESSAGE;
+use crate::workspace::Workspace;
 
 /// The engine listens for flow control when a send is refused. A receiver that keeps making room
 /// would never cause that, so a send is refused whenever this many bytes have gone.
@@ -33,7 +34,7 @@ impl TcpLink {
     pub fn open(endpoint: u64, settings: &Settings) -> Result<Self> {
         Ok(Self {
             network: Network::open(endpoint, settings)?,
-            workspace: Workspace::default(),
+            workspace: Workspace::new()?,
             backlog: Vec::new(),
             sent_since_refusal: Vec::new(),
             owner: std::process::id(),
@@ -61,7 +62,7 @@ impl TcpLink {
             return channel.check_outgoing().map(|()| false);
         }
         *sent += len + MESSAGE_COST;
-        channel.send(header, data, len, loan, &mut self.workspace.staging)?;
+        channel.send(header, data, len, loan, self.workspace.staging())?;
         if was_empty && !channel.outbox.is_empty() && !self.backlog.contains(&id) {
             self.backlog.push(id);
         }
@@ -75,7 +76,7 @@ impl TcpLink {
             self.network.attend();
         }
         let channel = self.network.channel(id);
-        channel.read(Some(key), &mut self.workspace);
+        channel.read(Wish::Borrow(key), &mut self.workspace);
         channel.inbox.find(Some(key))
     }
 }
@@ -111,8 +112,11 @@ impl Link for TcpLink {
 
     #[inline]
     fn pace(shape: &TeamShape, _: &Collective<'_>, _: bool) -> Pace {
-        // Within a node a message has no way to travel, and a short pipeline stays in the cache.
-        Pace { segment: 256 << 10, window: if shape.nodes == 1 { 2 } else { Pace::CREDIT } }
+        match shape.nodes {
+            // Here a message has no way to travel and costs only the kernel's work, so few and long ones win.
+            1 => Pace { segment: 512 << 10, window: 2 },
+            _ => Pace { segment: 256 << 10, window: Pace::CREDIT },
+        }
     }
 
     #[inline]
@@ -143,7 +147,7 @@ impl Link for TcpLink {
         loop {
             if let Some(arrival) = channel.inbox.find(Some(key)) {
                 return Ok(Some(from_channel(id.1, arrival)));
-            } else if !channel.read(Some(key), &mut self.workspace) {
+            } else if !channel.read(Wish::Borrow(key), &mut self.workspace) {
                 return channel
                     .check_incoming()
                     .map(|()| None)
@@ -154,18 +158,18 @@ impl Link for TcpLink {
 
     #[inline]
     fn receive(&mut self, from: PeerId, expected: &Header, dst: &[Span], loan: Loan) -> Result<Received> {
-        let (id, key) = (self.channel_for(from, &expected.key), Some(&expected.key));
+        let (id, place) = (self.channel_for(from, &expected.key), Place { expected, dst, loan });
         let channel = self.network.need(id);
         loop {
             if channel.inbox.take_placed(loan) {
                 return Ok(Received::Placed);
             } else if !channel.inbox.is_placing(loan) {
-                if let Some(arrival) = channel.inbox.find(key) {
+                if let Some(arrival) = channel.inbox.find(Some(&expected.key)) {
                     return Ok(Received::Lent(from_channel(id.1, arrival)));
                 }
-                channel.inbox.claim(expected, dst, loan, &mut self.workspace);
+                channel.inbox.claim(place, &mut self.workspace);
             }
-            if !channel.read(key, &mut self.workspace) {
+            if !channel.read(Wish::Place(place), &mut self.workspace) {
                 let state =
                     if channel.inbox.is_placing(loan) { Received::Placing } else { Received::Nothing };
                 return channel
@@ -201,7 +205,7 @@ impl Link for TcpLink {
     fn needs_room(&mut self, from: PeerId) -> bool {
         let mut is_full = false;
         for channel in &mut self.network.remote(from).channels {
-            while channel.read(None, &mut self.workspace) {}
+            while channel.read(Wish::Any, &mut self.workspace) {}
             is_full |= channel.inbox.is_full();
         }
         is_full
@@ -247,7 +251,7 @@ impl Drop for TcpLink {
             return;
         }
         for socket in self.network.channels().filter_map(|(_, channel)| channel.socket()) {
-            (0..CLEARING_READS).all(|_| socket.read(&mut self.workspace.staging).is_ok_and(|len| len > 0));
+            (0..CLEARING_READS).all(|_| socket.read_span(self.workspace.staging()).is_ok_and(|len| len > 0));
         }
     }
 }

@@ -20,6 +20,8 @@ use crate::wire::{Card, Claim};
 
 /// The bytes of one peer's whole messages that wait to be asked for, over all its channels.
 const ROOM: usize = 4 << 20;
+/// The bytes that one call has in flight to a peer, over all its channels.
+const WINDOW_BYTES: usize = 2 << 20;
 /// The least time between two rounds of the door and the dials, each of which costs system calls.
 const ROUND_TIME: Duration = Duration::from_micros(50);
 
@@ -74,6 +76,7 @@ impl Remote {
                 _ => tracing::debug!("flow control {route}"),
             }
         }
+        socket.widen_window(WINDOW_BYTES / self.stripes);
         self.channel(index).state = State::Open(socket);
     }
 }

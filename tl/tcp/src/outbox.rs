@@ -7,13 +7,12 @@ use smallvec::{SmallVec, smallvec};
 use tutti_component::{HostBuffer, Result, Span};
 use tutti_engine::Loan;
 
-use crate::socket::{Socket, rest};
-use crate::wire::Frame;
+use crate::socket::Socket;
+use crate::spans::{gather, rest, total};
+use crate::wire::{Frame, SHORT_BYTES};
 
 /// The messages that may wait for one connection.
 const CAPACITY: usize = 32;
-/// Up to this many bytes, joining frame and data costs less than the kernel's walk over a vector.
-pub const JOINED_BYTES: usize = 2048;
 
 enum Owner {
     Task(Loan),
@@ -29,11 +28,6 @@ struct Outgoing {
     owner: Owner,
 }
 
-#[inline]
-pub fn total(spans: &[Span]) -> usize {
-    spans.iter().map(|span| span.len()).sum()
-}
-
 /// Writes what fits of a message after its first `sent` bytes.
 fn write(socket: &Socket, frame: &Frame, data: &[Span], sent: usize) -> Result<usize> {
     let of_frame = sent.min(Frame::BYTES);
@@ -42,16 +36,13 @@ fn write(socket: &Socket, frame: &Frame, data: &[Span], sent: usize) -> Result<u
 
 /// Writes what fits of a message of `len` bytes, in one system call.
 #[inline]
-pub fn start(socket: &Socket, frame: &Frame, data: &[Span], len: usize, spare: &mut [u8]) -> Result<usize> {
-    if len > JOINED_BYTES {
+pub fn start(socket: &Socket, frame: &Frame, data: &[Span], len: usize, spare: Span) -> Result<usize> {
+    if len > SHORT_BYTES {
         return write(socket, frame, data, 0);
     }
-    spare[..Frame::BYTES].copy_from_slice(bytes_of(frame));
-    let end = data.iter().fold(Frame::BYTES, |start, part| {
-        part.read(&mut spare[start..start + part.len()]);
-        start + part.len()
-    });
-    socket.write(&spare[..end])
+    spare.slice(0, Frame::BYTES).write(bytes_of(frame));
+    gather(spare.slice(Frame::BYTES, len), data);
+    socket.write_span(spare.slice(0, Frame::BYTES + len))
 }
 
 #[derive(Default)]
@@ -98,10 +89,7 @@ impl Outbox {
         let Some(mut begun) = self.0.pop_front() else { return Ok(()) };
         if begun.is_under(loan) {
             let copy = HostBuffer::new(total(&begun.data))?;
-            begun.data.iter().fold(0, |start, &part| {
-                copy.span().slice(start, part.len()).copy_from(part);
-                start + part.len()
-            });
+            gather(copy.span(), &begun.data);
             (begun.data, begun.owner) = (smallvec![copy.span()], Owner::Outbox(copy));
         }
         self.0.push_front(begun);

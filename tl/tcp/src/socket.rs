@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::slice;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -18,6 +18,18 @@ const MAX_SPANS: usize = 256;
 
 pub struct Socket(Uninherited);
 
+#[cfg(test)]
+thread_local! {
+    /// This thread's reads, writes and polls.
+    pub static SYSTEM_CALLS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+}
+
+#[inline]
+fn count_system_call() {
+    #[cfg(test)]
+    SYSTEM_CALLS.set(SYSTEM_CALLS.get() + 1);
+}
+
 /// A failure of the system, with the limit to raise if there is one.
 #[cold]
 pub fn os_error(errno: Errno) -> Error {
@@ -32,6 +44,7 @@ pub fn os_error(errno: Errno) -> Error {
 /// The bytes moved, which are none if the call would have had to wait.
 #[inline]
 fn moved(outcome: rustix::io::Result<usize>) -> Result<usize> {
+    count_system_call();
     match outcome {
         Ok(0) => Err(error!(Failed, "the other end closed it")),
         Ok(len) => Ok(len),
@@ -40,19 +53,10 @@ fn moved(outcome: rustix::io::Result<usize>) -> Result<usize> {
     }
 }
 
-/// What is left of the concatenation of `spans` after `skipped` bytes.
-#[inline]
-pub fn rest(spans: &[Span], mut skipped: usize) -> impl Iterator<Item = Span> {
-    spans.iter().filter_map(move |span| {
-        let start = skipped.min(span.len());
-        skipped -= start;
-        (start < span.len()).then(|| span.slice(start, span.len() - start))
-    })
-}
-
 /// Which of `sockets` have data, a connection to accept, or an end to report.
 pub fn readable<'a>(sockets: impl Iterator<Item = &'a Socket>) -> Vec<bool> {
     let mut polled: Vec<_> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
+    count_system_call();
     let has_failed = rustix::event::poll(&mut polled, Some(&Timespec::default())).is_err();
     polled.iter().map(|socket| has_failed || !socket.revents().is_empty()).collect()
 }
@@ -86,6 +90,21 @@ impl Socket {
         net::accept_with(self, FLAGS).map(Uninherited::new).map(Self)
     }
 
+    /// Lets the peer be about `bytes` ahead from the start. The kernel sizes its window by the round
+    /// trip, which on a fast path is far shorter than this rank's turn at sending or reducing.
+    ///
+    /// `SO_RCVBUF` would end that tuning, and is usually capped at 208 KiB. A low-water mark grows
+    /// the buffer to fit, and it stays grown when the mark is taken back.
+    pub fn widen_window(&self, bytes: usize) {
+        for mark in [bytes as libc::c_int, 1] {
+            let (fd, len) = (self.as_fd().as_raw_fd(), size_of_val(&mark) as libc::socklen_t);
+            // SAFETY: the option is an int, and is only read. If it is refused, calls are only slower.
+            unsafe {
+                libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, (&raw const mark).cast(), len)
+            };
+        }
+    }
+
     pub fn local_address(&self) -> Option<SocketAddr> {
         net::getsockname(self).ok()?.try_into().ok()
     }
@@ -100,11 +119,17 @@ impl Socket {
         moved(net::send(self, bytes, SendFlags::NOSIGNAL))
     }
 
+    /// Like `write`.
+    #[inline]
+    pub fn write_span(&self, span: Span) -> Result<usize> {
+        // SAFETY: the slice ends with this call.
+        self.write(unsafe { bytes(span) })
+    }
+
     /// Writes as much as fits of `head` followed by `spans`.
     pub fn write_spans(&self, head: &[u8], spans: impl Iterator<Item = Span>) -> Result<usize> {
-        // SAFETY: a span is a loan of readable memory, and the slice ends with this call.
-        let bytes = |span: Span| unsafe { slice::from_raw_parts(span.as_ptr(), span.len()) };
-        let parts = [head].into_iter().chain(spans.take(MAX_SPANS).map(bytes));
+        // SAFETY: the slices end with this call.
+        let parts = [head].into_iter().chain(spans.take(MAX_SPANS).map(|span| unsafe { bytes(span) }));
         let parts: SmallVec<[_; 8]> = parts.map(IoSlice::new).collect();
         moved(net::sendmsg(self, &parts, &mut Default::default(), SendFlags::NOSIGNAL))
     }
@@ -115,16 +140,38 @@ impl Socket {
         moved(net::recv(self, bytes, RecvFlags::empty()).map(|(len, _)| len))
     }
 
-    /// Reads what has come into `spans`, and then into `tail`.
-    pub fn read_spans(&self, spans: impl Iterator<Item = Span>, tail: &mut [u8]) -> Result<usize> {
-        // SAFETY: these spans are loans of writable memory that nothing else uses during this call.
-        let bytes = |span: Span| unsafe { slice::from_raw_parts_mut(span.as_ptr(), span.len()) };
-        let parts = spans.map(bytes).chain([tail]).take(MAX_SPANS);
+    /// Like `read`.
+    #[inline]
+    pub fn read_span(&self, span: Span) -> Result<usize> {
+        // SAFETY: the span is a destination, and the slice ends with this call.
+        self.read(unsafe { bytes_mut(span) })
+    }
+
+    /// Reads what has come into one span after another.
+    pub fn read_spans(&self, spans: impl IntoIterator<Item = Span>) -> Result<usize> {
+        // SAFETY: the spans are separate destinations, and the slices end with this call.
+        let parts = spans.into_iter().take(MAX_SPANS).map(|span| unsafe { bytes_mut(span) });
         let mut parts: SmallVec<[_; 8]> = parts.map(IoSliceMut::new).collect();
         moved(
             net::recvmsg(self, &mut parts, &mut Default::default(), RecvFlags::empty()).map(|got| got.bytes),
         )
     }
+}
+
+/// # Safety
+/// The slice must end before the span's loan does.
+#[inline]
+unsafe fn bytes<'a>(span: Span) -> &'a [u8] {
+    // SAFETY: a span is a loan of readable memory.
+    unsafe { slice::from_raw_parts(span.as_ptr(), span.len()) }
+}
+
+/// # Safety
+/// As for [`bytes`], and the span must be writable and not otherwise in use.
+#[inline]
+unsafe fn bytes_mut<'a>(span: Span) -> &'a mut [u8] {
+    // SAFETY: the caller vouches for it.
+    unsafe { slice::from_raw_parts_mut(span.as_ptr(), span.len()) }
 }
 
 impl AsFd for Socket {

@@ -13,6 +13,8 @@ use crate::config::ChannelBounds;
 
 /// The most data bytes in a frame.
 pub const MAX_MESSAGE: usize = 1 << 20;
+/// Up to this many data bytes, a copy next to the frame costs less than the kernel's walk over a vector.
+pub const SHORT_BYTES: usize = 2048;
 
 /// The key to one context's door. It never crosses a connection: only proofs made with it do.
 #[derive(Clone, Copy, Serialize, Deserialize)]

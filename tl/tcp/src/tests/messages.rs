@@ -7,10 +7,10 @@ use bytemuck::bytes_of;
 use tutti_engine::Received;
 
 use super::*;
-use crate::wire::{Frame, Hello, MAX_MESSAGE, Proof};
+use crate::wire::{Frame, Hello, MAX_MESSAGE, Proof, SHORT_BYTES};
 
 /// A link, and a plain socket that it takes for its peer's channel.
-fn with_raw_peer() -> (TcpLink, TcpStream) {
+pub fn with_raw_peer() -> (TcpLink, TcpStream) {
     let (_, mut link) = pair(1);
     let Card { secret, addresses, .. } = card(&link);
     let mut stream = TcpStream::connect(addresses[0]).unwrap();
@@ -24,7 +24,7 @@ fn with_raw_peer() -> (TcpLink, TcpStream) {
     (link, stream)
 }
 
-fn framed(header: &Header, data: &[u8]) -> Vec<u8> {
+pub fn framed(header: &Header, data: &[u8]) -> Vec<u8> {
     [bytes_of(&Frame::new(header, data.len())), data].concat()
 }
 
@@ -48,7 +48,9 @@ fn a_stream_may_be_cut_anywhere_and_asked_for_in_any_order() {
     for seed in 0..100 {
         let (mut rng, (mut link, mut stream)) = (fastrand::Rng::with_seed(seed), with_raw_peer());
         let mut messages: Vec<_> = (0..12)
-            .map(|index| (header(index, 0), noise(index, rng.usize(..50_000) >> rng.u32(..17))))
+            .map(|index| {
+                (header(index, rng.u32(..4) / 3), noise(index, rng.usize(..100_000) >> rng.u32(..18)))
+            })
             .collect();
         let bytes: Vec<_> = messages.iter().flat_map(|(header, data)| framed(header, data)).collect();
         let mut unsent = &bytes[..];
@@ -56,7 +58,7 @@ fn a_stream_may_be_cut_anywhere_and_asked_for_in_any_order() {
         for (header, data) in messages {
             let (dst, is_placed) = (HostBuffer::new(data.len()).unwrap(), rng.bool());
             let got = until(|| {
-                let piece = (rng.usize(..1 << 16) >> rng.u32(..16)).min(unsent.len());
+                let piece = (rng.usize(..1 << 17) >> rng.u32(..17)).min(unsent.len());
                 unsent = &unsent[stream.write(&unsent[..piece]).unwrap_or(0)..];
                 match is_placed {
                     true => place(&mut link, &header, &dst).then(|| contents(dst.span())),
@@ -100,17 +102,30 @@ fn a_message_of_another_length_is_not_placed() {
 }
 
 #[test]
-fn a_recalled_destination_is_left_alone() {
+fn messages_that_land_in_the_destination_of_another_stay_intact() {
     let (mut link, mut stream) = with_raw_peer();
-    let (bytes, dst) =
-        ([framed(&header(1, 0), &[1; 300]), framed(&header(2, 0), b"next")].concat(), buffer(&[0; 300]));
-    stream.write_all(&bytes[..100]).unwrap();
-    until(|| (!place(&mut link, &header(1, 0), &dst) && contents(dst.span())[0] == 1).then_some(()));
-    link.recall(0);
-    dst.span().write(&[7; 300]);
-    stream.write_all(&bytes[100..]).unwrap();
-    assert_eq!(until(|| take(&mut link, &header(2, 0)).unwrap()), b"next");
-    assert_eq!(contents(dst.span()), [7; 300]);
+    let messages = [(1, 100), (2, 5000), (3, 4000)].map(|(call, len)| (header(call, 0), noise(call, len)));
+    stream.write_all(&messages.each_ref().map(|(header, data)| framed(header, data)).concat()).unwrap();
+    for (header, data) in messages.iter().rev() {
+        let dst = HostBuffer::new(data.len()).unwrap();
+        until(|| place(&mut link, header, &dst).then_some(()));
+        assert!(contents(dst.span()) == *data);
+    }
+}
+
+#[test]
+fn a_recalled_destination_is_left_alone() {
+    for len in [300, 2 * SHORT_BYTES] {
+        let ((mut link, mut stream), dst) = (with_raw_peer(), buffer(&vec![0; len]));
+        let bytes = [framed(&header(1, 0), &vec![1; len]), framed(&header(2, 0), b"next")].concat();
+        stream.write_all(&bytes[..100]).unwrap();
+        until(|| (!place(&mut link, &header(1, 0), &dst) && contents(dst.span())[0] == 1).then_some(()));
+        link.recall(0);
+        dst.span().write(&vec![7; len]);
+        stream.write_all(&bytes[100..]).unwrap();
+        assert_eq!(until(|| take(&mut link, &header(2, 0)).unwrap()), b"next");
+        assert_eq!(contents(dst.span()), vec![7; len]);
+    }
 }
 
 #[test]
@@ -167,6 +182,6 @@ fn messages_that_nobody_asks_for_take_bounded_room() {
             b.release(OTHER, arrival.handle);
             waiting += 1;
         }
-        assert!((1..=if len == 0 { 1024 } else { 4 }).contains(&waiting), "{waiting} of {len} bytes");
+        assert!((1..=if len == 0 { 2048 } else { 4 }).contains(&waiting), "{waiting} of {len} bytes");
     }
 }

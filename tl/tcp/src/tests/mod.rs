@@ -1,6 +1,7 @@
 //! Links on loopback, all driven by one thread, so that a test decides who makes progress when.
 
 mod connecting;
+mod costs;
 mod messages;
 mod strangers;
 

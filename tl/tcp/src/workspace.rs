@@ -1,0 +1,41 @@
+//! What the connections of one context share.
+
+use tutti_component::{HostBuffer, Result, Span};
+
+use crate::buffers::Buffers;
+use crate::wire::Frame;
+
+/// Holds what one packet brings, with offloads or on loopback.
+const STAGING_BYTES: usize = 64 << 10;
+/// Puts the data behind a first frame on a cache line, as it is in any other buffer.
+const LEAD: usize = 64 - Frame::BYTES;
+/// The length of [`Workspace::staging`].
+pub const READ_BYTES: usize = STAGING_BYTES - LEAD;
+
+pub struct Workspace {
+    pub buffers: Buffers,
+    staging: HostBuffer,
+    /// Counts the calls of `progress`, from 1.
+    pub turn: u64,
+    /// Set whenever bytes move.
+    pub has_moved: bool,
+}
+
+impl Workspace {
+    pub fn new() -> Result<Self> {
+        let staging = HostBuffer::new(STAGING_BYTES)?;
+        Ok(Self { buffers: Buffers::default(), staging, turn: 1, has_moved: false })
+    }
+
+    /// Room for frames and their data, which holds them only within one call.
+    #[inline]
+    pub fn staging(&self) -> Span {
+        self.staging.span().slice(LEAD, READ_BYTES)
+    }
+
+    /// Gives away the buffer behind `staging`, with what is in it.
+    #[inline]
+    pub fn replace_staging(&mut self) -> Result<HostBuffer> {
+        Ok(std::mem::replace(&mut self.staging, self.buffers.take(STAGING_BYTES)?))
+    }
+}
