@@ -209,6 +209,7 @@ impl<L: Link> Run<'_, L> {
         self.cursor.patience > 0 && {
             self.cursor.patience -= 1;
             self.mailbox.link.poll();
+            std::hint::spin_loop();
             true
         }
     }

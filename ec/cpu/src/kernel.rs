@@ -14,8 +14,7 @@ use crate::wide::Operation;
 /// The size of a cache line, which is the unit that streaming stores must fill.
 pub(crate) const LINE: usize = 64;
 
-/// How many vectors are reduced together, to hide the latency of the arithmetic. Nothing is prefetched:
-/// the hardware does as well, even on lines that another core has just written.
+/// How many vectors are reduced together, to hide the latency of the arithmetic.
 const UNROLL: usize = 4;
 
 /// How many bytes ahead of its stores a kernel claims the output's lines. Sources are left to the

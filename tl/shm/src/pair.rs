@@ -11,7 +11,7 @@ use crate::atomic::fence;
 use crate::lines;
 use crate::meeting::Theirs;
 use crate::pool::{Pool, SLOT};
-use crate::ring::{BODY, Cell, Consumer, Producer};
+use crate::ring::{BODY, Cell, Consumer, Producer, cell_at};
 use crate::segment::{CELLS, LaneMapping};
 
 const HEADER_WORDS: usize = size_of::<Header>() / 8;
@@ -105,7 +105,6 @@ impl Pair {
         let head: &[u64; HEADER_WORDS] = bytemuck::cast_ref(header);
         let (cells, words) = (&self.ours.lane().cells, data.len().div_ceil(8));
         self.producer.push(cells, data.len() as u32, head, words, |index| data.word(index).to_le());
-        self.claim_next_cell();
     }
 
     /// Sends a cell that points to `len` bytes in a slot of the pool.
@@ -144,7 +143,6 @@ impl Pair {
         self.held[self.producer.tail as usize % CELLS] = held;
         let head: &[u64; HEADER_WORDS] = bytemuck::cast_ref(header);
         self.producer.push(&self.ours.lane().cells, len as u32, head, 2, |word| place[word]);
-        self.claim_next_cell();
     }
 
     /// Whether the peer has finished with the loan at `position`.
@@ -160,16 +158,10 @@ impl Pair {
     pub fn recall(&self, position: u64) {
         // A cell that has come back may hold another message by now.
         if position >= self.producer.reclaimed {
-            self.ours.lane().cells[position as usize % CELLS].body[FLAG].store(1, Relaxed);
+            cell_at(&self.ours.lane().cells, position).body[FLAG].store(1, Relaxed);
             // The owner may go on with streaming stores, which only a full fence orders.
             fence(SeqCst);
         }
-    }
-
-    /// The peer will not look at the next cell until its next call, so its line can be had now.
-    #[inline(always)]
-    fn claim_next_cell(&self) {
-        lines::claim((&raw const self.ours.lane().cells[self.producer.tail as usize % CELLS]).addr());
     }
 
     /// Asks the peer to make room, and returns the number of peers sent to: none.
@@ -229,7 +221,7 @@ impl Pair {
     pub fn is_intact(&self, handle: u64) -> bool {
         handle < ON_LOAN || {
             fence(Acquire);
-            self.theirs.lane.lane().cells[handle as usize % CELLS].body[FLAG].load(Relaxed) == 0
+            cell_at(&self.theirs.lane.lane().cells, handle).body[FLAG].load(Relaxed) == 0
         }
     }
 
@@ -241,5 +233,7 @@ impl Pair {
             lane.returned[position as usize % CELLS].store(position + 1, Release);
         }
         self.consumer.finish(position, &lane.finished.0);
+        // Having sent, the peer is not yet looking for an answer, so the answer's line can be had now.
+        lines::claim(std::ptr::from_ref(cell_at(&lane.cells, self.producer.tail)).addr());
     }
 }

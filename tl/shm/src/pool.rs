@@ -1,6 +1,6 @@
 //! The memory in which a context stages what it sends.
 //!
-//! Messages are packed into slots, and the slots take turns. The pool is as large as a core's own
+//! Messages are packed into slots, and the slots take turns. The pool is larger than a core's own
 //! cache, so a line has left its last reader's cache when it is written again, which halves the cost.
 //! Both go downwards, so that a reader's prefetcher runs on into old messages and not into the next.
 
@@ -17,6 +17,8 @@ use crate::stores::Stores;
 pub const SLOT: usize = 32 << 10;
 /// Prefetchers fetch lines in pairs.
 const ALIGN: usize = 128;
+/// The bytes that one idle moment claims.
+const CLAIM: usize = 512;
 
 pub struct Pool {
     mapping: Mapping,
@@ -35,7 +37,7 @@ impl Pool {
     /// Makes the pool, at the start of `segment`, for a node of this many ranks.
     pub fn new(segment: &mut Segment, ranks: usize, stores: Stores) -> Result<Self> {
         // A direct algorithm stages one slot for each peer in each of a few segments.
-        let slots = (4 * ranks).max(Caches::get().own / SLOT).clamp(32, 256);
+        let slots = (4 * ranks).max(3 * Caches::get().own / 2 / SLOT).clamp(32, 256);
         let (mapping, readers) = (segment.grow(slots * SLOT)?.1, vec![0; slots]);
         Ok(Self { mapping, is_populated: false, readers, current: 0, room: 0, unclaimed: 0..0, stores })
     }
@@ -98,8 +100,9 @@ impl Pool {
     pub fn warm_up(&mut self) {
         if !self.unclaimed.is_empty() {
             let start = self.mapping.span().address() + self.unclaimed.start;
-            (0..ALIGN / 64).for_each(|line| lines::claim(start + 64 * line));
-            self.unclaimed.start += ALIGN;
+            let len = self.unclaimed.len().min(CLAIM);
+            (start..start + len).step_by(64).for_each(lines::claim);
+            self.unclaimed.start += len;
         }
     }
 

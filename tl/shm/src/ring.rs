@@ -24,6 +24,14 @@ fn stamp(position: u64) -> u32 {
     (position + 1) as u32
 }
 
+/// The cell at `position`. The steps grow, so that no prefetcher takes the next cell from its writer.
+#[inline(always)]
+pub fn cell_at<const N: usize>(cells: &[Cell; N], position: u64) -> &Cell {
+    const { assert!(N.is_power_of_two()) };
+    let step = position as usize % N;
+    &cells[step * (step + 1) / 2 % N]
+}
+
 /// The writing end of a ring of `N` cells.
 #[derive(Default)]
 pub struct Producer<const N: usize> {
@@ -48,7 +56,8 @@ impl<const N: usize> Producer<N> {
         before..self.reclaimed
     }
 
-    /// Publishes a cell whose body is `head`, then `count` words from `rest`. It must not be full.
+    /// Publishes a cell whose body is `head`, then `count` words from `rest`, or one if that is 0.
+    /// The ring must not be full.
     #[inline(always)]
     pub fn push<const H: usize>(
         &mut self,
@@ -58,13 +67,12 @@ impl<const N: usize> Producer<N> {
         count: usize,
         rest: impl Fn(usize) -> u64,
     ) {
-        let cell = &cells[self.tail as usize % N];
+        let cell = cell_at(cells, self.tail);
         // The second line goes first, so that the one being polled changes hands only once.
-        let mut index = count.min(BODY - H);
-        while index > 0 {
-            index -= 1;
-            cell.body[H + index].store(rest(index), Relaxed);
+        if count > 1 {
+            (1..count.min(BODY - H)).rev().for_each(|index| cell.body[H + index].store(rest(index), Relaxed));
         }
+        cell.body[H].store(rest(0), Relaxed);
         for (index, &value) in head.iter().enumerate() {
             cell.body[index].store(value, Relaxed);
         }
@@ -92,7 +100,7 @@ impl<const N: usize> Consumer<N> {
     ) -> Option<(u64, u32, &'a Cell)> {
         for ahead in 0..N as u64 {
             let position = self.head + ahead;
-            let cell = &cells[position as usize % N];
+            let cell = cell_at(cells, position);
             let first = cell.stamp_and_len.load(Relaxed);
             if first as u32 != stamp(position) {
                 break;
