@@ -39,14 +39,25 @@ impl ClientArguments {
         Ok(Self { args, kind, mask, flags, has_signed_displacements })
     }
 
+    /// Whether it has no options beyond [`flag_options`](Self::flag_options), as most calls do.
     #[inline(always)]
-    pub fn options(&self) -> Result<Options> {
-        let args = self.args;
-        let mut options = Options {
+    pub fn is_plain(&self) -> bool {
+        self.mask & (UCC_COLL_ARGS_FIELD_TAG | UCC_COLL_ARGS_FIELD_CB | UCC_COLL_ARGS_FIELD_ACTIVE_SET) == 0
+            && !self.has_flag(UCC_COLL_ARGS_FLAG_TIMEOUT)
+    }
+
+    #[inline(always)]
+    pub fn flag_options(&self) -> Options {
+        Options {
             persistent: self.has_flag(UCC_COLL_ARGS_FLAG_PERSISTENT),
             blocking: self.has_flag(UCC_COLL_ARGS_HINT_OPTIMIZE_LATENCY),
             ..Options::default()
-        };
+        }
+    }
+
+    #[inline(always)]
+    pub fn options(&self) -> Result<Options> {
+        let (args, mut options) = (self.args, self.flag_options());
         // SAFETY: each field is read only under its bit of the mask or of the flags.
         unsafe {
             if self.mask & UCC_COLL_ARGS_FIELD_TAG != 0 {

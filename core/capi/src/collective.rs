@@ -2,7 +2,8 @@
 
 use std::mem::MaybeUninit;
 
-use tutti::raw::{Arguments, Request};
+use tutti::raw::{Arguments, Options, Request, Team};
+use tutti_component::Result;
 
 use crate::abi::{UCC_OK, ucc_coll_args_t, ucc_status_t};
 use crate::arguments::ClientArguments;
@@ -20,10 +21,23 @@ unsafe extern "C" fn ucc_collective_init(
         let (request, handle) = (required(request, "request")?, required(team, "the team")?);
         // SAFETY: the client has filled in what the collective and the mask make valid.
         let arguments = unsafe { ClientArguments::new(args, handle.has_signed_displacements)? };
-        let made = handle.team()?.init(&arguments, &arguments.options()?);
-        request.write(made.map_err(|error| error.during(arguments.kind()))?);
+        request.write(match arguments.is_plain() {
+            true => init(handle.team()?, &arguments, &arguments.flag_options())?,
+            false => init_with_options(handle.team()?, &arguments)?,
+        });
         Ok(())
     })
+}
+
+#[inline(always)]
+fn init(team: &Team, arguments: &ClientArguments, options: &Options) -> Result<&'static Request> {
+    team.init(arguments, options).map_err(|error| error.during(arguments.kind()))
+}
+
+/// Stands apart, so that a plain call is compiled without the options.
+#[inline(never)]
+fn init_with_options(team: &Team, arguments: &ClientArguments) -> Result<&'static Request> {
+    init(team, arguments, &arguments.options()?)
 }
 
 #[unsafe(no_mangle)]

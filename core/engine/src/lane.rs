@@ -4,7 +4,7 @@ use tutti_component::{Error, PeerId, Reduction, Result, Span, Store, Ticket, bai
 
 use crate::mailbox::Mailbox;
 use crate::message::Kind;
-use crate::script::{Action, Hole, Script, Verb};
+use crate::script::{Action, Hole, Lists, Script, Verb, Work};
 use crate::task::Call;
 use crate::{Arrival, Fingerprint, Header, Link, Loan, Received};
 
@@ -39,7 +39,7 @@ impl Lane {
     /// Runs from the cursor until something has to wait, and says whether the segment is complete.
     #[inline(always)]
     pub fn run<L: Link>(&mut self, call: &Call, mailbox: &mut Mailbox<L>) -> Result<bool> {
-        let Self { script: Script { actions, spans, peers, holes }, cursor, loan } = self;
+        let Self { script: Script { actions, lists }, cursor, loan } = self;
         let mut run = Run { call, mailbox, cursor, loan: *loan };
         loop {
             if run.cursor.pending != Ticket::DONE {
@@ -54,17 +54,18 @@ impl Lane {
                 return Ok(false);
             }
             let Some(action) = next else { return Ok(true) };
-            let (spans, peers) = (&mut spans[action.spans.clone()], &peers[action.peers.clone()]);
-            let has_finished = match action.verb {
-                Verb::Send if action.is_overlong => run.send_fragments(action, peers, spans),
-                Verb::Send => run.send(action, peers, spans),
-                Verb::Lend => run.lend(action, peers, spans[0]),
-                Verb::Reclaim => run.reclaim(),
-                Verb::Receive => run.receive(action, peers[0], spans),
-                Verb::Reduce => run.reduce(action, peers, spans, &mut holes[action.peers.clone()]),
-                Verb::Copy => run.copy(action, spans),
-                Verb::Offer => run.offer(action, peers, spans[0]),
-                Verb::Pull => run.pull(action, peers[0], spans[0]),
+            let has_finished = match action.work {
+                Work::Send { to, data } => run.send(action, &[to], as_list(&data)),
+                Work::Receive { from, dst } => run.receive(action, from, as_list(&dst)),
+                Work::Reduce { from, dst, sources, hole } => run.reduce_one(action, from, dst, sources, hole),
+                Work::Copy { dst, src } => run.copy(action, &[dst, src]),
+                Work::Listed { verb, ref spans, ref peers } => {
+                    let Lists { spans: all_spans, peers: all_peers, holes } = lists;
+                    let (spans, holes) = (&mut all_spans[spans.clone()], &mut holes[peers.clone()]);
+                    // A copy, so that this function can keep its own in registers.
+                    let run = Run { call, mailbox: run.mailbox, cursor: run.cursor, loan: run.loan };
+                    run.listed(action, verb, &all_peers[peers.clone()], spans, holes)
+                }
             }?;
             if !has_finished {
                 return Ok(false);
@@ -82,20 +83,60 @@ struct Run<'a, L> {
     loan: Loan,
 }
 
+/// A span as a list, which is empty if the span is.
+#[inline(always)]
+fn as_list(span: &Span) -> &[Span] {
+    if span.is_empty() { &[] } else { std::slice::from_ref(span) }
+}
+
 impl<L: Link> Run<'_, L> {
+    #[inline(never)]
+    fn listed(
+        mut self,
+        action: &Action,
+        verb: Verb,
+        peers: &[PeerId],
+        spans: &mut [Span],
+        holes: &mut [Hole],
+    ) -> Result<bool> {
+        match verb {
+            Verb::Send if action.is_overlong => self.send_fragments(action, peers, spans),
+            Verb::Send => self.send(action, peers, spans),
+            Verb::Lend => self.lend(action, peers, spans[0]),
+            Verb::Reclaim => self.reclaim(),
+            Verb::Receive if !self.has_all_fragments(action, peers)? => Ok(false),
+            Verb::Receive => self.receive(action, peers[0], spans),
+            Verb::Reduce(_) if !self.has_all_fragments(action, peers)? => Ok(false),
+            Verb::Reduce(width) => self.reduce(action, width as usize, peers, spans, holes),
+            Verb::Copy => self.copy(action, spans),
+            Verb::Offer => self.offer(action, peers, spans[0]),
+            Verb::Pull => self.pull(action, peers[0], spans[0]),
+        }
+    }
+
+    /// Whether the action's messages can be looked for: overlong ones must first be put together.
+    #[inline(always)]
+    fn has_all_fragments(&mut self, action: &Action, from: &[PeerId]) -> Result<bool> {
+        for &peer in from.iter().filter(|_| action.is_overlong) {
+            let expected = action.header.named(&self.call.stamp);
+            if !self.mailbox.reassemble(peer, &expected, action.len).map_err(self.blame(peer))? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     #[inline(always)]
     fn send(&mut self, action: &Action, to: &[PeerId], data: &[Span]) -> Result<bool> {
         let (header, loan) = (action.header.named(&self.call.stamp), self.loan);
         self.reach(to, |mailbox, to| mailbox.send(to, &header, data, loan))
     }
 
-    #[inline(never)]
     fn lend(&mut self, action: &Action, to: &[PeerId], data: Span) -> Result<bool> {
         let (header, loan) = (action.header.named(&self.call.stamp), self.loan);
         self.reach(to, |mailbox, to| mailbox.lend(to, &header, data, loan))
     }
 
-    #[inline(never)]
     fn reclaim(&mut self) -> Result<bool> {
         while self.mailbox.link.holds(self.loan)? {
             if !self.lingers() {
@@ -150,11 +191,6 @@ impl<L: Link> Run<'_, L> {
     #[inline(always)]
     fn receive(&mut self, action: &Action, from: PeerId, dst: &[Span]) -> Result<bool> {
         let expected = action.header.named(&self.call.stamp);
-        if action.is_overlong
-            && !self.mailbox.reassemble(from, &expected, action.len).map_err(self.blame(from))?
-        {
-            return Ok(false);
-        }
         let received = loop {
             let received = match L::BORROWS && self.cursor.is_placing {
                 true => self.mailbox.link.receive(from, &expected, dst, self.loan),
@@ -214,51 +250,40 @@ impl<L: Link> Run<'_, L> {
         }
     }
 
+    /// Reduces one block with one peer's, as in a ring or a team of two.
     #[inline(always)]
+    fn reduce_one(
+        &mut self,
+        action: &Action,
+        from: PeerId,
+        dst: Span,
+        mut sources: [Span; 2],
+        hole: u8,
+    ) -> Result<bool> {
+        let expected = action.header.named(&self.call.stamp);
+        let Some(arrival) = self.find(from, &expected, action.len)? else { return Ok(false) };
+        sources[usize::from(hole & 1)] = arrival.data;
+        self.combine(action, dst, &sources)?;
+        self.release(from, &expected, arrival.handle)?;
+        Ok(true)
+    }
+
     fn reduce(
         &mut self,
         action: &Action,
+        width: usize,
         from: &[PeerId],
         spans: &mut [Span],
         holes: &mut [Hole],
     ) -> Result<bool> {
-        let expected = action.header.named(&self.call.stamp);
-        if let ([peer], [hole], [dst, sources @ ..], false) = (from, &*holes, &mut *spans, action.is_overlong)
-            && sources.len() == action.width as usize
-        {
-            // One block from one peer, as in a ring or a team of two.
-            let Some(arrival) = self.find(*peer, &expected, action.len)? else { return Ok(false) };
-            sources[hole.position - 1] = arrival.data;
-            self.combine(action, *dst, sources)?;
-            self.release(*peer, &expected, arrival.handle)?;
-            return Ok(true);
-        }
-        self.reduce_many(action, &expected, from, spans, holes)
-    }
-
-    #[inline(never)]
-    fn reduce_many(
-        &mut self,
-        action: &Action,
-        expected: &Header,
-        from: &[PeerId],
-        spans: &mut [Span],
-        holes: &mut [Hole],
-    ) -> Result<bool> {
-        if action.is_overlong {
-            for &peer in from {
-                if !self.mailbox.reassemble(peer, expected, action.len).map_err(self.blame(peer))? {
-                    return Ok(false);
-                }
-            }
-        }
+        let expected = &action.header.named(&self.call.stamp);
         // While one source is late, the ones before it are not looked up again and again. They
         // must be in the end, since a sweep may have moved them.
         let late = self.cursor.peers_done;
         if late > 0 && self.find(from[late], expected, action.len)?.is_none() {
             return Ok(false);
         }
-        let stride = 1 + action.width as usize;
+        let stride = 1 + width;
         for (index, hole) in holes.iter_mut().enumerate() {
             let Some(arrival) = self.find(from[index], expected, action.len)? else {
                 self.cursor.peers_done = index;

@@ -75,6 +75,8 @@ impl<L: Link> Mailbox<L> {
 
     pub fn meet(&mut self, peer: PeerId) {
         self.peers.resize_with(self.peers.len().max(peer as usize + 1), PeerState::default);
+        // So that the first sweep, which a late peer can cause in any call, need not allocate.
+        self.senders.reserve(self.peers.len());
     }
 
     /// Like [`Link::send`], but holds back from peers that have asked for a pause.

@@ -137,6 +137,10 @@ pub struct Header {
 }
 
 impl Header {
+    /// That of an action without messages.
+    pub(crate) const NONE: Self =
+        Self { key: Key { channel: 0, sequence: 0, part: 0 }, fingerprint: Fingerprint { size: 0, rest: 0 } };
+
     /// The part of a header that is the same in every run of a task.
     #[inline]
     pub(crate) fn unnamed(segment: usize, kind: Kind, fingerprint: Fingerprint) -> Self {

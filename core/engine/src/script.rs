@@ -16,7 +16,36 @@ use crate::{Header, Pace};
 /// The shortest message that is lent. Below it, the wait for its return costs more than a copy.
 pub(crate) const LEND_FROM: usize = 4 << 10;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// What an action does. One with a single peer and block, as most have, needs no lists.
+pub(crate) enum Work {
+    Send {
+        to: PeerId,
+        data: Span,
+    },
+    Receive {
+        from: PeerId,
+        dst: Span,
+    },
+    /// `sources[hole]` is what arrives.
+    Reduce {
+        from: PeerId,
+        dst: Span,
+        sources: [Span; 2],
+        hole: u8,
+    },
+    Copy {
+        dst: Span,
+        src: Span,
+    },
+    Listed {
+        verb: Verb,
+        spans: Range<usize>,
+        peers: Range<usize>,
+    },
+}
+
+/// What to do with a list of spans and a list of peers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verb {
     /// Sends the spans to the peers.
     Send,
@@ -26,10 +55,9 @@ pub(crate) enum Verb {
     Reclaim,
     /// Stores a peer's message in the spans.
     Receive,
-    /// The spans are, for each block, the result and then `width` operands.
-    Reduce,
+    /// The spans are, for each block, the result and then this many operands.
+    Reduce(u32),
     /// The spans are pairs of destination and source.
-    #[default]
     Copy,
     /// Tells the peers where the span is.
     Offer,
@@ -37,22 +65,30 @@ pub(crate) enum Verb {
     Pull,
 }
 
-#[derive(Default)]
 pub(crate) struct Action {
-    pub verb: Verb,
+    pub work: Work,
     pub store: Store,
     /// It writes memory that an earlier send may still be reading.
     pub overwrites_sent: bool,
     /// Its messages are longer than the link allows, and travel in fragments.
     pub is_overlong: bool,
-    pub width: u32,
     pub divisor: u32,
     /// Of its messages, but for the call's name.
     pub header: Header,
     /// The bytes in each of its messages.
     pub len: usize,
-    pub spans: Range<usize>,
-    pub peers: Range<usize>,
+}
+
+impl Action {
+    const RECLAIM: Self = Self {
+        work: Work::Listed { verb: Verb::Reclaim, spans: 0..0, peers: 0..0 },
+        store: Store::Cached,
+        overwrites_sent: false,
+        is_overlong: false,
+        divisor: 1,
+        header: Header::NONE,
+        len: 0,
+    };
 }
 
 /// The operand of a reduction that a peer's message fills.
@@ -63,43 +99,100 @@ pub(crate) struct Hole {
     pub handle: u64,
 }
 
+/// What [`Work::Listed`] refers to.
 #[derive(Default)]
-pub(crate) struct Script {
-    pub actions: Vec<Action>,
+pub(crate) struct Lists {
     pub spans: Vec<Span>,
     pub peers: Vec<PeerId>,
     /// One for each of `peers`; only a reduction uses its own.
     pub holes: Vec<Hole>,
 }
 
+#[derive(Default)]
+pub(crate) struct Script {
+    pub actions: Vec<Action>,
+    pub lists: Lists,
+}
+
 impl Script {
     pub fn resolve(&mut self, call: &Call, segment: usize, scratch: Span) {
-        self.actions.clear();
-        self.spans.clear();
-        self.peers.clear();
-        self.holes.clear();
+        let Self { actions, lists } = self;
+        actions.clear();
+        lists.spans.clear();
+        lists.peers.clear();
+        lists.holes.clear();
         let program =
             if call.layout.segments > Pace::CREDIT { &call.program.long } else { &call.program.short };
-        let mut writer = Writer { script: self, call, segment, scratch };
-        program.iter().for_each(|instruction| writer.write(instruction));
-        if self.actions.iter().any(|action| action.verb == Verb::Lend) {
-            self.actions.push(Action { verb: Verb::Reclaim, ..Action::default() });
+        let mut writer = Writer { actions, lists, call, segment, scratch, has_lent: false };
+        for instruction in program {
+            if !writer.write_single(instruction) {
+                writer.write(instruction);
+            }
+        }
+        if writer.has_lent {
+            actions.push(Action::RECLAIM);
         }
     }
 }
 
 struct Writer<'a> {
-    script: &'a mut Script,
+    actions: &'a mut Vec<Action>,
+    lists: &'a mut Lists,
     call: &'a Call,
     segment: usize,
     scratch: Span,
+    has_lent: bool,
 }
 
 impl Writer<'_> {
+    /// Writes an instruction that has one peer and one block, unless it needs more than that.
+    #[inline(always)]
+    fn write_single(&mut self, instruction: &Instruction) -> bool {
+        let peer = |rank: Rank| self.call.peers[rank as usize];
+        let (work, edge, len) = match &instruction.op {
+            Op::Send { to, spots }
+                if to.len() == 1 && spots.len() <= 1 && self.call.lendable == [false; 2] =>
+            {
+                let data = spots.first().map_or(Span::EMPTY, |&spot| self.piece(spot));
+                (Work::Send { to: peer(to[0]), data }, spots.first(), data.len())
+            }
+            Op::Receive { from, spots } if spots.len() <= 1 => {
+                let dst = spots.first().map_or(Span::EMPTY, |&spot| self.piece(spot));
+                (Work::Receive { from: peer(*from), dst }, spots.first(), dst.len())
+            }
+            Op::Reduce { dst, sources, .. } if dst.len() == 1 => {
+                let (hole, from, own) = match &sources[..] {
+                    [Operand::Arriving(from), Operand::Local(own)] => (0, *from, own[0]),
+                    [Operand::Local(own), Operand::Arriving(from)] => (1, *from, own[0]),
+                    _ => return false,
+                };
+                let (dst, sources) = (self.piece(dst[0]), [self.piece(own); 2]);
+                (Work::Reduce { from: peer(from), dst, sources, hole }, None, dst.len())
+            }
+            Op::Copy { dst, src } if dst.len() == 1 => {
+                let (dst, src) = (self.piece(dst[0]), self.piece(src[0]));
+                (Work::Copy { dst, src }, None, 0)
+            }
+            _ => return false,
+        };
+        let is_idle = match work {
+            Work::Reduce { dst, .. } => dst.is_empty(),
+            Work::Copy { dst, src } => dst.is_empty() || dst == src,
+            _ => false,
+        };
+        match self.header(Kind::Data, self.segment, edge) {
+            Some(header) if !is_idle && len <= self.call.max_message => {
+                self.push(instruction, work, header, len, false)
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    #[inline(never)]
     fn write(&mut self, instruction: &Instruction) {
         let (call, segment) = (self.call, self.segment);
-        let (first_span, first_peer) = (self.script.spans.len(), self.script.peers.len());
-        let (mut width, mut divisor) = (0, 1);
+        let (first_span, first_peer) = (self.lists.spans.len(), self.lists.peers.len());
         let (verb, header, len) = match &instruction.op {
             Op::Send { to, spots } => {
                 (Verb::Send, self.message(Kind::Data, segment, spots.first(), to), self.gather(spots))
@@ -109,19 +202,18 @@ impl Writer<'_> {
                 self.message(Kind::Data, segment, spots.first(), &[*from]),
                 self.gather(spots),
             ),
-            Op::Reduce { dst, sources, is_final } => {
-                width = sources.len() as u32;
-                divisor = if *is_final && call.op == ReduceOp::Avg { call.peers.len() as u32 } else { 1 };
-                (Verb::Reduce, self.message(Kind::Data, segment, None, &[]), self.operands(dst, sources))
+            Op::Reduce { dst, sources, .. } => {
+                let verb = Verb::Reduce(sources.len() as u32);
+                (verb, self.message(Kind::Data, segment, None, &[]), self.operands(dst, sources))
             }
             Op::Copy { dst, src } => {
                 for (&dst, &src) in dst.iter().zip(src) {
                     let pair = [self.piece(dst), self.piece(src)];
                     if !pair[0].is_empty() && pair[0] != pair[1] {
-                        self.script.spans.extend(pair);
+                        self.lists.spans.extend(pair);
                     }
                 }
-                (Verb::Copy, Some(Header::default()), 0)
+                (Verb::Copy, Some(Header::NONE), 0)
             }
             Op::Offer { to, spot } => {
                 (Verb::Offer, self.message(Kind::Offer, segment, Some(spot), to), self.whole(*spot))
@@ -141,26 +233,26 @@ impl Writer<'_> {
         let is_overlong = len > call.max_message && !matches!(verb, Verb::Offer | Verb::Pull);
         let is_lent = len >= LEND_FROM
             && !is_overlong
-            && self.script.spans.len() == first_span + 1
+            && self.lists.spans.len() == first_span + 1
             && instruction.lendable.is_some_and(|home| call.can_lend(home));
         let verb = if is_lent { Verb::Lend } else { verb };
-        // An action that is left out still has to wait, on behalf of the ones after it.
-        let (verb, header, first_span) = match header {
-            Some(header) => (verb, header, first_span),
-            None => (Verb::Copy, Header::default(), self.script.spans.len()),
+        let (spans, peers) = (first_span..self.lists.spans.len(), first_peer..self.lists.peers.len());
+        let work = match header {
+            Some(_) => Work::Listed { verb, spans, peers },
+            // An action that is left out still has to wait, on behalf of the ones after it.
+            None => Work::Listed { verb: Verb::Copy, spans: 0..0, peers: 0..0 },
         };
-        self.script.actions.push(Action {
-            verb,
-            store: if instruction.is_last_touch { call.final_store } else { Store::Cached },
-            overwrites_sent: instruction.overwrites_sent,
-            is_overlong,
-            width,
-            divisor,
-            header,
-            len,
-            spans: first_span..self.script.spans.len(),
-            peers: first_peer..self.script.peers.len(),
-        });
+        self.has_lent |= is_lent;
+        self.push(instruction, work, header.unwrap_or(Header::NONE), len, is_overlong);
+    }
+
+    #[inline(always)]
+    fn push(&mut self, instruction: &Instruction, work: Work, header: Header, len: usize, is_overlong: bool) {
+        let (call, &Instruction { ref op, overwrites_sent, is_last_touch, .. }) = (self.call, instruction);
+        let divides = call.op == ReduceOp::Avg && matches!(op, Op::Reduce { is_final: true, .. });
+        let divisor = if divides { call.peers.len() as u32 } else { 1 };
+        let store = if is_last_touch { call.final_store } else { Store::Cached };
+        self.actions.push(Action { work, store, overwrites_sent, is_overlong, divisor, header, len });
     }
 
     #[inline]
@@ -170,13 +262,20 @@ impl Writer<'_> {
 
     #[inline]
     fn add_peer(&mut self, rank: Rank, position: usize) {
-        self.script.peers.push(self.call.peers[rank as usize]);
-        self.script.holes.push(Hole { position, handle: 0 });
+        self.lists.peers.push(self.call.peers[rank as usize]);
+        self.lists.holes.push(Hole { position, handle: 0 });
+    }
+
+    /// Lists `ranks`, and gives the header of their message.
+    #[inline]
+    fn message(&mut self, kind: Kind, segment: usize, edge: Option<&Spot>, ranks: &[Rank]) -> Option<Header> {
+        ranks.iter().for_each(|&rank| self.add_peer(rank, 0));
+        self.header(kind, segment, edge)
     }
 
     /// The header of a message about `edge` in `segment`, unless the block has ended before it.
-    #[inline]
-    fn message(&mut self, kind: Kind, segment: usize, edge: Option<&Spot>, ranks: &[Rank]) -> Option<Header> {
+    #[inline(always)]
+    fn header(&self, kind: Kind, segment: usize, edge: Option<&Spot>) -> Option<Header> {
         let Call { layout, has_private_counts, fingerprint, .. } = self.call;
         let (fingerprint, segments) = match edge {
             Some(&edge) if *has_private_counts => {
@@ -184,14 +283,13 @@ impl Writer<'_> {
             }
             _ => (*fingerprint, layout.segments),
         };
-        ranks.iter().for_each(|&rank| self.add_peer(rank, 0));
         (segment < segments).then(|| Header::unnamed(segment, kind, fingerprint))
     }
 
     /// Lists the piece of `spot`, even if it is empty, and gives its length.
     fn whole(&mut self, spot: Spot) -> usize {
         let piece = self.piece(spot);
-        self.script.spans.push(piece);
+        self.lists.spans.push(piece);
         piece.len()
     }
 
@@ -202,7 +300,7 @@ impl Writer<'_> {
         for &spot in spots {
             let piece = self.piece(spot);
             match self
-                .script
+                .lists
                 .spans
                 .last_mut()
                 .filter(|_| len > 0)
@@ -210,7 +308,7 @@ impl Writer<'_> {
             {
                 Some((joined, last)) => *last = joined,
                 None if piece.is_empty() => {}
-                None => self.script.spans.push(piece),
+                None => self.lists.spans.push(piece),
             }
             len += piece.len();
         }
@@ -229,14 +327,14 @@ impl Writer<'_> {
             let result = self.piece(spot);
             if !result.is_empty() {
                 len += result.len();
-                self.script.spans.push(result);
+                self.lists.spans.push(result);
                 for source in sources {
                     let span = if let Operand::Local(spots) = source {
                         self.piece(spots[index])
                     } else {
                         Span::EMPTY
                     };
-                    self.script.spans.push(span);
+                    self.lists.spans.push(span);
                 }
             }
         }

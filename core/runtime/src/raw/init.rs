@@ -4,7 +4,8 @@ use std::fmt::Display;
 
 use smallvec::SmallVec;
 use tutti_component::{
-    CallName, CollType, Collective, MemoryType, Rank, Result, Schedule, Services, TaskId, TeamId, bail,
+    CallName, CollType, Collective, Devices, MemoryType, Rank, Result, Schedule, Services, TaskId, TeamId,
+    bail,
 };
 
 use super::arguments::{self, Seat};
@@ -12,8 +13,8 @@ use super::graph::GraphRun;
 use super::meeting::{Contenders, KeptCall, touches_host};
 use super::memo::MemoKey;
 use super::scheduler::{OpenLayer, Scheduler};
-use super::tasks::{Phase, Route};
-use super::teams::Teams;
+use super::tasks::{Phase, Route, Task};
+use super::teams::{TeamState, Teams};
 use super::transports::{Transports, declines};
 use super::{ActiveSet, Arguments, Options, Request, mix};
 use crate::registry::Entry;
@@ -41,52 +42,16 @@ impl Scheduler {
             bail!(InvalidParam, "root {root} is outside a team of {} ranks", state.shape.size);
         }
         let seat = Seat { rank: state.rank, size: state.shape.size, root: root as Rank };
-        let key = MemoKey::new(incarnation, arguments, seat.root, seat.root == seat.rank)
-            .filter(|_| options.active_set.is_none());
-        let id = match key.as_ref().and_then(|key| self.recall(key)) {
-            Some(id) => id,
-            None => self.prepare(owner, seat, arguments, options.active_set, key)?,
-        };
-
-        let (state, task) = (&mut self.teams[owner], &mut self.tasks[id]);
-        state.requests += 1;
-        (task.name.sequence, task.name.round, task.name.history) =
-            match (options.tag, options.active_set.is_some()) {
-                (Some(tag), _) => (CallName::TAGGED | u64::from(tag), 0, 0),
-                (None, true) => (CallName::TAGGED | UNTAGGED_SET, 0, 0),
-                (None, false) => {
-                    let history = |previous: u64| {
-                        ((previous.rotate_left(27) ^ task.digest).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48)
-                            as u16
-                            | 1
-                    };
-                    state.sequence += 1;
-                    (state.sequence - 1, 0, state.previous.replace(task.digest).map_or(0, history))
-                }
-            };
-        task.phase = Phase::Ready;
-        task.options = options.into();
-        task.request.set_status(Request::INITIALIZED);
-        Ok(task.request)
-    }
-
-    /// A parked task of the very same call.
-    #[inline(always)]
-    fn recall(&self, key: &MemoKey) -> Option<TaskId> {
-        let parked_in = |slot: usize| {
-            self.memo.slots[slot]
-                .filter(|&id| self.tasks[id].phase == Phase::Parked && self.tasks[id].memo_key.equals(key))
-        };
-        let id = parked_in(key.slot()).or_else(|| parked_in(key.slot() ^ 1))?;
-        // The addresses may have been freed and given to a device since.
-        (!self.has_device || self.is_on_host(key.addresses())).then_some(id)
-    }
-
-    #[inline(never)]
-    fn is_on_host(&self, addresses: [usize; 2]) -> bool {
-        addresses
-            .into_iter()
-            .all(|address| address == 0 || self.devices.identify(address) == MemoryType::Host)
+        let key = MemoKey::new(incarnation, arguments, seat.root, seat.root == seat.rank);
+        if let Some(key) = key.filter(|_| options.active_set.is_none())
+            && let Some(task) = self.memo.recall(&key, &mut self.tasks)
+            // The addresses may have been freed and given to a device since.
+            && (!self.has_device || is_on_host(&self.devices, key.addresses()))
+        {
+            return Ok(issue(state, task, options));
+        }
+        let id = self.prepare(owner, seat, arguments, options.active_set)?;
+        Ok(issue(&mut self.teams[owner], &mut self.tasks[id], options))
     }
 
     /// Makes the task of a call.
@@ -97,9 +62,10 @@ impl Scheduler {
         mut seat: Seat,
         arguments: &impl Arguments,
         active_set: Option<ActiveSet>,
-        key: Option<MemoKey>,
     ) -> Result<TaskId> {
         let (kind, mut team, mut channel) = (arguments.kind(), owner, self.teams[owner].incarnation);
+        let key = MemoKey::new(channel, arguments, seat.root, seat.root == seat.rank)
+            .filter(|_| active_set.is_none());
         if let Some(set) = active_set {
             let root = seat.root;
             (team, seat) = active_team(&mut self.teams, owner, kind, set, seat)?;
@@ -178,6 +144,33 @@ impl Scheduler {
             Some(slot)
         })
     }
+}
+
+#[inline(never)]
+fn is_on_host(devices: &Devices, addresses: [usize; 2]) -> bool {
+    addresses.into_iter().all(|address| address == 0 || devices.identify(address) == MemoryType::Host)
+}
+
+/// Names a prepared task, and hands it to the client.
+#[inline(always)]
+fn issue(state: &mut TeamState, task: &mut Task, options: &Options) -> &'static Request {
+    state.requests += 1;
+    (task.name.sequence, task.name.round, task.name.history) = match (options.tag, options.active_set) {
+        (Some(tag), _) => (CallName::TAGGED | u64::from(tag), 0, 0),
+        (None, Some(_)) => (CallName::TAGGED | UNTAGGED_SET, 0, 0),
+        (None, None) => {
+            let history = |previous: u64| {
+                ((previous.rotate_left(27) ^ task.digest).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48) as u16
+                    | 1
+            };
+            state.sequence += 1;
+            (state.sequence - 1, 0, state.previous.replace(task.digest).map_or(0, history))
+        }
+    };
+    task.phase = Phase::Ready;
+    task.options = options.into();
+    task.request.set_status(Request::INITIALIZED);
+    task.request
 }
 
 /// Offers a call to the team's CLs, best first, until one takes it.

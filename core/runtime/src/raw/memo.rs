@@ -2,6 +2,7 @@
 
 use tutti_component::{CollType, Rank, TaskId};
 
+use super::tasks::{Phase, Task, Tasks};
 use super::{Arguments, Which};
 
 const SLOTS: usize = 256;
@@ -42,7 +43,7 @@ impl MemoKey {
     }
 
     #[inline(always)]
-    pub fn equals(&self, other: &Self) -> bool {
+    fn equals(&self, other: &Self) -> bool {
         let differ = |left: [u64; 3], right: [u64; 3]| {
             (left[0] ^ right[0]) | (left[1] ^ right[1]) | (left[2] ^ right[2])
         };
@@ -78,6 +79,16 @@ impl Default for Memo {
 }
 
 impl Memo {
+    /// A parked task of the very same call.
+    #[inline(always)]
+    pub fn recall<'a>(&self, key: &MemoKey, tasks: &'a mut Tasks) -> Option<&'a mut Task> {
+        let parked_in = |slot: usize| {
+            self.slots[slot].filter(|&id| tasks[id].phase == Phase::Parked && tasks[id].memo_key.equals(key))
+        };
+        let id = parked_in(key.slot()).or_else(|| parked_in(key.slot() ^ 1))?;
+        Some(&mut tasks[id])
+    }
+
     /// 0 and 1 by turns.
     pub fn take_turn(&mut self) -> usize {
         self.turn ^= 1;
