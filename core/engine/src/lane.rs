@@ -133,6 +133,10 @@ impl<L: Link> Run<'_, L> {
     }
 
     fn lend(&mut self, action: &Action, to: &[PeerId], data: Span) -> Result<bool> {
+        let has_choice = self.call.final_store == Store::Cached && data.len() <= self.call.max_message;
+        if has_choice && !self.mailbox.link.prefers_lending() {
+            return self.send(action, to, &[data]);
+        }
         let (header, loan) = (action.header.named(&self.call.stamp), self.loan);
         self.reach(to, |mailbox, to| mailbox.lend(to, &header, data, loan))
     }

@@ -94,6 +94,12 @@ pub trait Link: Send + 'static {
         false
     }
 
+    /// Whether to lend the next such message, of a call whose buffers fit in the caches, or to send it.
+    #[inline]
+    fn prefers_lending(&mut self) -> bool {
+        true
+    }
+
     /// Like `send`, but the peers may read `data` where it is. [`holds`](Self::holds) then stays true
     /// until they have, so the engine lends only what it need not overwrite before that.
     fn lend(&mut self, to: &[PeerId], header: &Header, data: Span, loan: Loan) -> Result<usize> {

@@ -14,7 +14,7 @@ use crate::task::Call;
 use crate::{Header, Pace};
 
 /// The shortest message that is lent. Below it, the wait for its return costs more than a copy.
-pub(crate) const LEND_FROM: usize = 4 << 10;
+pub(crate) const LEND_FROM: usize = 8 << 10;
 
 /// What an action does. One with a single peer and block, as most have, needs no lists.
 pub(crate) enum Work {

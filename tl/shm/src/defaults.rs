@@ -31,7 +31,7 @@ fn switches(collective: CollType, shape: &TeamShape, can_pull: bool) -> Vec<Swit
     // Where all ranks are busy either way, only the cost of a copy counts.
     let saved_copy = |block: usize| if *BEATS_STAGING { single_copy(block) } else { (NEVER, "linear") };
     match collective {
-        Allreduce if is_pair => vec![(0, "one_shot")],
+        Allreduce if is_pair => vec![(0, "one_shot"), (32 * KIB, "two_shot")],
         Allreduce if is_wide => vec![(0, "gathered"), (128, "star"), (4 * KIB, "two_shot")],
         Allreduce if is_crowded => vec![(0, "one_shot"), (16 * KIB / ranks, "star"), (64 * KIB, "two_shot")],
         Allreduce => vec![(0, "one_shot"), (16 * KIB / ranks, "two_shot")],

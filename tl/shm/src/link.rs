@@ -108,7 +108,7 @@ impl Link for ShmLink {
         self.pairs.resize_with(known, || None);
         let is_new =
             |peer: &&Peer<'_>| peer.is_local && peer.id != 0 && self.pairs[peer.id as usize].is_none();
-        let strangers: Vec<_> = group.iter().filter(is_new).collect();
+        let mut strangers: Vec<_> = group.iter().filter(is_new).collect();
         let mut pool = Ok(());
         if self.pool.is_none() && !strangers.is_empty() {
             pool = self
@@ -116,6 +116,9 @@ impl Link for ShmLink {
                 .make_pool(strangers.len() + 1, Stores::new(self.executor.clone()))
                 .map(|pool| self.pool = Some(pool));
         }
+        // Each rank starts with the one after it, so that they do not all fill the same socket.
+        let own = group.iter().position(|peer| peer.id == 0).unwrap_or(0);
+        strangers.rotate_left(group[..own].iter().filter(is_new).count());
         strangers.into_iter().try_for_each(|peer| self.meetings.invite(peer, pool.as_ref().copied()))
     }
 
@@ -169,6 +172,11 @@ impl Link for ShmLink {
     #[inline]
     fn can_lend(&self, span: Span) -> bool {
         self.meetings.heap.locate(span).is_some()
+    }
+
+    #[inline]
+    fn prefers_lending(&mut self) -> bool {
+        self.pool.as_mut().is_some_and(Pool::prefers_lending)
     }
 
     fn lend(&mut self, to: &[PeerId], header: &Header, data: Span, loan: Loan) -> Result<usize> {

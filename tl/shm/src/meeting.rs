@@ -1,6 +1,6 @@
 //! Set-up: gives each local peer a lane, and maps the lane that each has made in return.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -19,6 +19,9 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// How long a hello may be refused before its receiver counts as unreachable.
 const SEND_LIMIT: Duration = Duration::from_secs(60);
 
+/// The hellos that one poll may have refused. Trying all of them each time would be quadratic.
+const MAX_REFUSALS: usize = 2;
+
 /// A peer's memory, as mapped here.
 pub struct Theirs {
     pub lane: LaneMapping,
@@ -34,7 +37,6 @@ struct Guest {
     description: String,
     address: Address,
     ours: Result<(u64, LaneMapping)>,
-    is_greeted: bool,
 }
 
 pub struct Meetings {
@@ -47,6 +49,8 @@ pub struct Meetings {
     pool_len: usize,
     /// Local peers that are not connected yet.
     guests: HashMap<PeerId, Guest>,
+    /// Those of them that have yet to be sent a hello.
+    ungreeted: VecDeque<PeerId>,
     /// By endpoint, since a hello may come before this rank has heard of its sender.
     mapped: HashMap<u64, Result<Theirs>>,
     started: Instant,
@@ -66,6 +70,7 @@ impl Meetings {
             heap: Heap::of_process(),
             pool_len: 0,
             guests,
+            ungreeted: VecDeque::new(),
             mapped,
             started: Instant::now(),
         })
@@ -86,39 +91,32 @@ impl Meetings {
         let address = bytemuck::try_pod_read_unaligned(peer.address)
             .map_err(|_| error!(Failed, "a peer's address is garbled"))?;
         self.started = Instant::now();
-        self.guests.entry(peer.id).or_insert_with(|| Guest {
-            endpoint: peer.endpoint,
-            description: format!("process {} on {}", peer.pid, peer.host),
-            address,
-            ours: pool.map_err(Error::clone).and_then(|()| self.segment.add_lane()),
-            is_greeted: false,
-        });
+        if self.guests.contains_key(&peer.id) {
+            return Ok(());
+        }
+        self.ungreeted.push_back(peer.id);
+        self.guests.insert(
+            peer.id,
+            Guest {
+                endpoint: peer.endpoint,
+                description: format!("process {} on {}", peer.pid, peer.host),
+                address,
+                ours: pool.map_err(Error::clone).and_then(|()| self.segment.add_lane()),
+            },
+        );
         Ok(())
     }
 
     /// Sends and takes hellos, and says whether there is nothing left to wait for.
     pub fn poll(&mut self) -> bool {
         let waited = self.started.elapsed();
-        for guest in self.guests.values_mut().filter(|guest| !guest.is_greeted) {
-            let Ok((lane_offset, _)) = guest.ours else { continue };
-            let (sender, pool_len, probe) =
-                (self.endpoint, self.pool_len as u64, self.probe.span().address() as u64);
-            let hello = Hello {
-                secret: guest.address.secret,
-                sender,
-                pool_len,
-                lane_offset,
-                probe,
-                pid: std::process::id().into(),
-            };
-            let heap = self.heap.file().map_err(|errno| os_error("create shared memory", errno));
-            match heap.and_then(|heap| self.doorway.send(&guest.address, &hello, [self.segment.file(), heap]))
-            {
-                Ok(false) if waited > SEND_LIMIT => {
-                    guest.ours = Err(error!(TimedOut, "its Unix socket stays full"))
-                }
-                Ok(is_sent) => guest.is_greeted = is_sent,
-                Err(error) => guest.ours = Err(error),
+        let mut refusals = 0;
+        while refusals < self.ungreeted.len().min(MAX_REFUSALS)
+            && let Some(peer) = self.ungreeted.pop_front()
+        {
+            if !self.greet(peer, waited) {
+                self.ungreeted.push_back(peer);
+                refusals += 1;
             }
         }
         // Bounded, so that a stranger who floods the socket cannot keep this call from returning.
@@ -129,7 +127,31 @@ impl Meetings {
             .collect();
         self.mapped.extend(datagrams);
         let is_answered = |guest: &Guest| self.mapped.contains_key(&guest.endpoint) || waited > PATIENCE;
-        self.guests.values().all(|guest| guest.ours.is_err() || guest.is_greeted && is_answered(guest))
+        self.ungreeted.is_empty()
+            && self.guests.values().all(|guest| guest.ours.is_err() || is_answered(guest))
+    }
+
+    /// Sends a guest its hello, and says whether that is over with, for better or worse.
+    fn greet(&mut self, peer: PeerId, waited: Duration) -> bool {
+        let Some(guest) = self.guests.get_mut(&peer) else { return true };
+        let Ok((lane_offset, _)) = guest.ours else { return true };
+        let hello = Hello {
+            secret: guest.address.secret,
+            sender: self.endpoint,
+            pool_len: self.pool_len as u64,
+            lane_offset,
+            probe: self.probe.span().address() as u64,
+            pid: std::process::id().into(),
+        };
+        let heap = self.heap.file().map_err(|errno| os_error("create shared memory", errno));
+        match heap.and_then(|heap| self.doorway.send(&guest.address, &hello, [self.segment.file(), heap])) {
+            Ok(false) if waited > SEND_LIMIT => {
+                guest.ours = Err(error!(TimedOut, "its Unix socket stays full"))
+            }
+            Ok(is_sent) => return is_sent,
+            Err(error) => guest.ours = Err(error),
+        }
+        true
     }
 
     fn map(&self, Greeted { hello, files }: Greeted) -> Result<Theirs> {

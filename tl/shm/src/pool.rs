@@ -19,6 +19,8 @@ pub const SLOT: usize = 32 << 10;
 const ALIGN: usize = 128;
 /// The bytes that one idle moment claims.
 const CLAIM: usize = 512;
+/// One in this many messages that could be lent is staged, so that the trials of stores go on.
+const LOANS_PER_TRIAL: u32 = 32;
 
 pub struct Pool {
     mapping: Mapping,
@@ -30,6 +32,7 @@ pub struct Pool {
     room: usize,
     /// The offsets that a message like the last would fill, and that are not yet claimed.
     unclaimed: Range<usize>,
+    loans: u32,
     pub stores: Stores,
 }
 
@@ -39,7 +42,16 @@ impl Pool {
         // A direct algorithm stages one slot for each peer in each of a few segments.
         let slots = (4 * ranks).max(3 * Caches::get().own / 2 / SLOT).clamp(32, 256);
         let (mapping, readers) = (segment.grow(slots * SLOT)?.1, vec![0; slots]);
-        Ok(Self { mapping, is_populated: false, readers, current: 0, room: 0, unclaimed: 0..0, stores })
+        Ok(Self {
+            mapping,
+            is_populated: false,
+            readers,
+            current: 0,
+            room: 0,
+            unclaimed: 0..0,
+            loans: 0,
+            stores,
+        })
     }
 
     pub fn len(&self) -> usize {
@@ -94,6 +106,23 @@ impl Pool {
         Some(())
     }
 
+    /// Whether to lend the next message that can be lent. If lines are slow to come back from their
+    /// readers, its owner's next write would cost more than staging does.
+    #[inline]
+    pub fn prefers_lending(&mut self) -> bool {
+        if self.stores.streams(SLOT) {
+            return false;
+        }
+        self.loans = (self.loans + 1) % LOANS_PER_TRIAL;
+        if self.loans == 0 {
+            // On to the next slot that is on trial.
+            self.room = 0;
+            self.current =
+                if (1..Stores::TRIALS).contains(&self.current) { self.current } else { Stores::TRIALS };
+        }
+        self.loans > 0
+    }
+
     /// Spends an idle moment on taking a few lines of the next message's place back from their last
     /// readers' caches, which is most of the cost of staging a short message.
     #[inline(always)]
@@ -116,5 +145,30 @@ impl Pool {
     #[inline]
     pub fn release(&mut self, slot: u16) {
         self.readers[slot as usize] -= 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tutti_component::HostBuffer;
+
+    use super::*;
+    use crate::stores::tests::stores;
+
+    #[test]
+    fn a_slot_that_a_reader_holds_is_passed_over_until_it_is_released() {
+        let mut pool = Pool::new(&mut Segment::new().unwrap(), 2, stores()).unwrap();
+        let message = HostBuffer::new(SLOT / 2 + 1).unwrap();
+        let stage =
+            |pool: &mut Pool| pool.stage(&[message.span()], message.span().len()).map(|(slot, _)| slot);
+        let mut held = Vec::new();
+        while let Some(slot) = stage(&mut pool) {
+            assert!(!held.contains(&slot));
+            pool.hold(slot);
+            held.push(slot);
+        }
+        assert_eq!(held.len(), pool.len() / SLOT);
+        pool.release(held[5]);
+        assert_eq!(stage(&mut pool), Some(held[5]));
     }
 }

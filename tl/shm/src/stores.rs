@@ -69,7 +69,10 @@ impl Stores {
         let began = Instant::now();
         self.copy(dst.slice(start + untimed, timed), last.slice(untimed, timed), store);
         fence(SeqCst);
-        let took = began.elapsed() * TRIAL_BYTES as u32 / timed as u32;
+        self.judge(store, began.elapsed() * TRIAL_BYTES as u32 / timed as u32);
+    }
+
+    fn judge(&mut self, store: Store, took: Duration) {
         match store {
             Store::Streaming => self.streamed = took,
             // A slow trial counts double: where only some readers are far away, streaming still wins.
@@ -84,6 +87,72 @@ impl Stores {
     fn copy(&self, dst: Span, src: Span, store: Store) {
         if store == Store::Cached || self.executor.copy(dst, src, store).is_err() {
             dst.copy_from(src);
+        }
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use tutti_component::{HostBuffer, MemoryTypes, Reduction, Result, Ticket};
+
+    use super::*;
+
+    /// A test double, whose copies are all ordinary ones.
+    struct PlainCopies;
+
+    impl Executor for PlainCopies {
+        fn memory_types(&self) -> MemoryTypes {
+            MemoryTypes::HOST
+        }
+
+        fn copy(&self, dst: Span, src: Span, _: Store) -> Result<Ticket> {
+            dst.copy_from(src);
+            Ok(Ticket::DONE)
+        }
+
+        fn reduce(&self, _: &Reduction<'_>) -> Result<Ticket> {
+            unreachable!("staging only copies")
+        }
+
+        fn is_done(&self, _: Ticket) -> Result<bool> {
+            Ok(true)
+        }
+    }
+
+    pub fn stores() -> Stores {
+        Stores::new(Arc::new(PlainCopies))
+    }
+
+    /// Whether long messages stream after each lap, given the times of ordinary stores in nanoseconds.
+    fn choices(stores: &mut Stores, laps: &[u64]) -> Vec<bool> {
+        let lap = |&nanoseconds: &u64| {
+            stores.judge(Store::Streaming, Duration::from_nanos(400));
+            stores.judge(Store::Cached, Duration::from_nanos(nanoseconds));
+            stores.streams(4096)
+        };
+        laps.iter().map(lap).collect()
+    }
+
+    #[test]
+    fn one_slow_trial_changes_nothing_but_a_run_of_them_does_until_it_ends() {
+        let mut stores = stores();
+        assert_eq!(choices(&mut stores, &[200, 90_000, 200, 200, 700]), [false; 5]);
+        assert_eq!(choices(&mut stores, &[2000; 9])[..2], [false, true]);
+        assert!(!stores.streams(STREAM_FROM - 1));
+        assert_eq!(choices(&mut stores, &[200; 5]), [true, true, true, true, false]);
+    }
+
+    #[test]
+    fn a_message_on_trial_arrives_whole() {
+        let bytes: Vec<u8> = (0..20_000).map(|index| (index % 251) as u8).collect();
+        let source = HostBuffer::new(bytes.len()).unwrap();
+        source.span().write(&bytes);
+        for (slot, cut) in [(0, 0), (1, 7), (0, 17_000), (1, 19_999)] {
+            let (staged, mut found) = (HostBuffer::new(bytes.len()).unwrap(), vec![0; bytes.len()]);
+            let parts = [source.span().slice(0, cut), source.span().slice(cut, bytes.len() - cut)];
+            stores().fill_on_trial(slot, staged.span(), &parts);
+            staged.span().read(&mut found);
+            assert!(found == bytes, "cut at {cut}");
         }
     }
 }
