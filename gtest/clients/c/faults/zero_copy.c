@@ -40,3 +40,30 @@ SCENARIO(a_late_peer_never_gets_new_data) {
     check_world();
     stop();
 }
+
+/* The bytes of other ranks' zero-copy memory that this rank has touched. */
+static long borrowed_bytes(void) {
+    FILE *mappings = fopen("/proc/self/smaps", "r");
+    char line[512];
+    long total = 0, kibibytes;
+    CHECK(mappings);
+    for (bool is_borrowed = false; fgets(line, sizeof line, mappings);) {
+        is_borrowed |= strstr(line, " r--s ") && strstr(line, "tutti-heap");
+        if (is_borrowed && sscanf(line, "Rss: %ld", &kibibytes) == 1) total += 1024 * kibibytes, is_borrowed = false;
+    }
+    fclose(mappings);
+    return total;
+}
+
+/* Without this, the other scenarios could pass by staging. */
+SCENARIO(peers_read_in_place) {
+    start(UCC_THREAD_SINGLE);
+    struct trial trial = {0};
+    prepare(&trial, world, BCAST, LARGE, 0);
+    post(&trial, world);
+    OK(doze(trial.request));
+    if (rank == 1) CHECK(borrowed_bytes() >= LARGE * (long)sizeof(int));
+    meet();
+    OK(conclude(&trial));
+    stop();
+}
