@@ -10,14 +10,14 @@ use tutti_component::{
 };
 use tutti_plan::{ALGORITHMS, Params};
 
-use crate::layout::{Cut, Layout};
+use crate::layout::Cut;
 use crate::mailbox::Mailbox;
 use crate::program::{Program, Recipe};
 use crate::scratch::ScratchPool;
 use crate::script::LEND_FROM;
 use crate::task::{Call, Task};
 use crate::tuning::Tuning;
-use crate::{Fingerprint, Header, Link, Pace};
+use crate::{Fingerprint, Link, Pace};
 
 /// Tasks polled in vain before a sweep, when ranks have cores of their own: some microseconds.
 const PATIENCE: usize = 512;
@@ -75,9 +75,9 @@ impl<L: Link> Engine<L> {
         })
     }
 
-    /// Starts a task, which may poll `patience` times for its messages.
+    /// Starts a task, which may look `linger` times for its messages.
     #[inline(always)]
-    fn start(&mut self, id: TaskId, name: CallName, patience: usize) -> Result<Posted> {
+    fn start(&mut self, id: TaskId, name: CallName, linger: usize) -> Result<Posted> {
         self.mailbox.check_unused(name)?;
         let task = task(&mut self.tasks, id);
         if task.lane_bytes > 0 {
@@ -91,11 +91,11 @@ impl<L: Link> Engine<L> {
             self.witnessed += 1;
             witness.span().slice(0, 8).write(&self.witnessed.to_ne_bytes());
         }
-        task.rewind(id, name, patience);
+        task.rewind(id, name, linger);
         if let Some(outcome) = advance(task, &mut self.mailbox, &mut self.scratch) {
             return outcome.map(|()| Posted::Complete);
         }
-        task.lose_patience();
+        task.stop_lingering();
         self.running.push(id);
         self.waited = 0;
         Ok(Posted::Running)
@@ -187,6 +187,7 @@ impl<L: Link> Transport for Engine<L> {
             Some(Team { rank, shape, peers, can_pull: L::can_pull(capabilities), tuning });
         if shape.crowded {
             self.patience = CROWDED_PATIENCE;
+            self.mailbox.link.note_crowding();
         }
         Ok(())
     }
@@ -211,9 +212,9 @@ impl<L: Link> Transport for Engine<L> {
         pace.window = pace.window.max(self.mailbox.link.min_window().min(Pace::CREDIT));
         let can_lend = |span: Span| span.len() >= LEND_FROM && self.mailbox.link.can_lend(span);
         let lendable = [can_lend(call.input.span), can_lend(call.output.span)];
-        if lendable != [false; 2] && !shape.crowded {
-            // A segment that is lent takes no room, and ends only once the peers have read it.
-            pace.window = Pace::CREDIT;
+        if lendable != [false; 2] && !is_pulling && pace.window == 2 {
+            // A segment that is lent ends only once the peers have read it.
+            pace.window = 4;
         }
         let (radix, mut pace) = tuning.adjust(algorithm, call, pace);
         if !is_pulling {
@@ -231,27 +232,8 @@ impl<L: Link> Transport for Engine<L> {
             self.tasks.resize_with(id as usize + 1, || None);
         }
         // A task is overwritten in place, so that its lists keep their memory.
-        let Task { call: bound, lane_bytes, is_resolved, .. } =
-            self.tasks[id as usize].get_or_insert_with(|| {
-                Task::new(Call {
-                    program: program.clone(),
-                    executor: executor.clone(),
-                    peers: peers.clone(),
-                    layout: Layout::default(),
-                    datatype: call.datatype,
-                    op: call.op,
-                    memory,
-                    fingerprint: Fingerprint::default(),
-                    has_private_counts: false,
-                    final_store: Store::Cached,
-                    lendable,
-                    max_message,
-                    window: 1,
-                    name: CallName::default(),
-                    stamp: Header::default(),
-                    witness: None,
-                })
-            });
+        let Task { call: bound, lane_bytes, is_resolved, .. } = self.tasks[id as usize]
+            .get_or_insert_with(|| Task::new(Call::unbound(program, executor, peers, call, max_message)));
         if is_pulling && bound.witness.is_none() {
             bound.witness = Some(HostBuffer::new(64)?);
         }

@@ -30,7 +30,7 @@ pub(crate) struct Cursor {
     bytes_done: usize,
     is_placing: bool,
     /// How many more times to look for a message that has not come, before giving up the turn.
-    pub patience: usize,
+    pub linger: usize,
     /// Device work that must finish before the next action.
     pub pending: Ticket,
 }
@@ -246,8 +246,8 @@ impl<L: Link> Run<'_, L> {
     /// Whether to look again at once.
     #[inline(always)]
     fn lingers(&mut self) -> bool {
-        self.cursor.patience > 0 && {
-            self.cursor.patience -= 1;
+        self.cursor.linger > 0 && {
+            self.cursor.linger -= 1;
             self.mailbox.link.poll();
             std::hint::spin_loop();
             true

@@ -71,6 +71,9 @@ pub trait Link: Send + 'static {
     /// See [`Transport::finish_connect`](tutti_component::Transport::finish_connect).
     fn finish_connect(&mut self, group: &[PeerId]) -> Result<Capabilities>;
 
+    /// Ranks on this node have turned out to share cores.
+    fn note_crowding(&mut self) {}
+
     /// The most data bytes in a message: at least 64, and equal on all ranks.
     fn max_message(&self) -> usize;
 

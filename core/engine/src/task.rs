@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use tutti_component::{
-    Allocation, CallName, Datatype, Error, Executor, HostBuffer, MemoryType, PeerId, ReduceOp, Result, Span,
-    Store, TaskId, Ticket,
+    Allocation, CallName, Collective, Datatype, Error, Executor, HostBuffer, MemoryType, PeerId, ReduceOp,
+    Result, Span, Store, TaskId, Ticket,
 };
 
 use crate::lane::{Cursor, Lane};
@@ -42,6 +42,34 @@ pub(crate) struct Call {
 }
 
 impl Call {
+    /// One whose other fields are for `init` to fill in.
+    pub fn unbound(
+        program: &Arc<Program>,
+        executor: &Arc<dyn Executor>,
+        peers: &Arc<[PeerId]>,
+        call: &Collective<'_>,
+        max_message: usize,
+    ) -> Self {
+        Self {
+            program: program.clone(),
+            executor: executor.clone(),
+            peers: peers.clone(),
+            layout: Layout::default(),
+            datatype: call.datatype,
+            op: call.op,
+            memory: call.memory(),
+            fingerprint: Fingerprint::default(),
+            has_private_counts: false,
+            final_store: Store::Cached,
+            lendable: [false; 2],
+            max_message,
+            window: 1,
+            name: CallName::default(),
+            stamp: Header::NONE,
+            witness: None,
+        }
+    }
+
     pub fn can_lend(&self, home: Home) -> bool {
         self.lendable[usize::from(home == Home::Output)]
     }
@@ -82,10 +110,10 @@ impl Task {
         }
     }
 
-    /// Goes back to the start, for a run called `name`. A short task will look `patience` times for
+    /// Goes back to the start, for a run called `name`. A short task will look `linger` times for
     /// messages that have not come.
     #[inline(always)]
-    pub fn rewind(&mut self, id: TaskId, name: CallName, patience: usize) {
+    pub fn rewind(&mut self, id: TaskId, name: CallName, linger: usize) {
         (self.call.name, self.call.stamp) = (name, Header::stamp(name));
         if self.is_resolved {
             self.lanes[0].cursor = Cursor::default();
@@ -93,7 +121,7 @@ impl Task {
             self.open_lanes(id);
         }
         if self.call.layout.segments == 1 {
-            self.lanes[0].cursor.patience = patience;
+            self.lanes[0].cursor.linger = linger;
         }
     }
 
@@ -160,8 +188,8 @@ impl Task {
     }
 
     /// Ends the waiting that `rewind` allowed.
-    pub fn lose_patience(&mut self) {
-        self.lanes[0].cursor.patience = 0;
+    pub fn stop_lingering(&mut self) {
+        self.lanes[0].cursor.linger = 0;
     }
 
     /// Starts to give up: nothing new is begun, and whatever has the task's memory is told to stop.

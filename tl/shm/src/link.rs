@@ -15,11 +15,15 @@ use crate::pool::{Pool, SLOT};
 use crate::stores::Stores;
 use crate::{CAN_PULL, defaults, single_copy};
 
+/// How often a loan is checked in vain before its reader is asked to copy it out.
+const CHECKS: u32 = 1 << 12;
+
 /// A cell that points into the heap, and whose reader has not been seen to finish with it.
 struct Lent {
     loan: Loan,
     peer: PeerId,
     position: u64,
+    checks: u32,
 }
 
 pub struct ShmLink {
@@ -52,7 +56,7 @@ impl ShmLink {
         for (sent, &peer) in to.iter().enumerate() {
             match pair(&mut self.pairs, peer) {
                 pair if !pair.is_full() => pair.push_inline(&header, data),
-                _ => return sent + self.send_slowly(&to[sent..], header, &[data]),
+                _ => return sent + self.send_in_full(&to[sent..], header, &[data]),
             }
         }
         to.len()
@@ -60,13 +64,14 @@ impl ShmLink {
 
     /// Sends what needs a slot, comes in parts, or meets a ring that looks full.
     #[inline(never)]
-    fn send_slowly(&mut self, to: &[PeerId], header: Header, data: &[Span]) -> usize {
+    fn send_in_full(&mut self, to: &[PeerId], header: Header, data: &[Span]) -> usize {
         let (pairs, pool) = (&mut self.pairs[..], self.pool.as_mut().expect("there is a peer"));
         let len = data.iter().map(|part| part.len()).sum();
         let is_staged = len > INLINE_BYTES;
         let ready = to.iter().take_while(|&&peer| pair(pairs, peer).has_room(pool, is_staged)).count();
         if ready == 0 {
-            return pair(pairs, to[0]).refuse();
+            pair(pairs, to[0]).ask_for_room();
+            return 0;
         }
         if !is_staged {
             let joined = self.joined.span().slice(0, len);
@@ -88,11 +93,11 @@ impl ShmLink {
         // Whoever holds the pool, one message to this peer depends on this peer alone.
         let pair = pair(pairs, to[0]);
         pair.reclaim(pool);
-        if pair.push_reserved(&header, len, |slot| pool.stores.fill(slot.slice(0, len), data)) {
-            1
-        } else {
-            pair.refuse()
+        let is_sent = pair.push_reserved(&header, len, |slot| pool.stores.fill(slot.slice(0, len), data));
+        if !is_sent {
+            pair.ask_for_room();
         }
+        is_sent.into()
     }
 }
 
@@ -142,6 +147,11 @@ impl Link for ShmLink {
         outcome
     }
 
+    fn note_crowding(&mut self) {
+        let ranks = self.pairs.iter().flatten().count() + 1;
+        self.pool.iter_mut().for_each(|pool| pool.shrink(ranks));
+    }
+
     #[inline]
     fn max_message(&self) -> usize {
         SLOT
@@ -157,7 +167,7 @@ impl Link for ShmLink {
         let inline = match *data {
             [] => Span::EMPTY,
             [only] if only.len() <= INLINE_BYTES => only,
-            _ => return Ok(self.send_slowly(to, *header, data)),
+            _ => return Ok(self.send_in_full(to, *header, data)),
         };
         if let [peer] = *to
             && let pair = pair(&mut self.pairs, peer)
@@ -185,16 +195,25 @@ impl Link for ShmLink {
         for (sent, &peer) in to.iter().enumerate() {
             let pair = pair(&mut self.pairs, peer);
             if !pair.has_room(pool, false) {
-                return Ok(sent + pair.refuse());
+                pair.ask_for_room();
+                return Ok(sent);
             }
-            self.lent.push(Lent { loan, peer, position: pair.push_loan(header, data.len(), offset) });
+            let position = pair.push_loan(header, data.len(), offset);
+            self.lent.push(Lent { loan, peer, position, checks: 0 });
         }
         Ok(to.len())
     }
 
     fn holds(&mut self, loan: Loan) -> Result<bool> {
         while let Some(index) = self.lent.iter().position(|lent| lent.loan == loan) {
-            if !pair(&mut self.pairs, self.lent[index].peer).has_returned(self.lent[index].position) {
+            let Lent { peer, position, checks, .. } = &mut self.lent[index];
+            let pair = pair(&mut self.pairs, *peer);
+            if !pair.has_returned(*position) {
+                *checks = checks.saturating_add(1);
+                // The reader may be waiting for another call, which this rank has yet to post.
+                if *checks > CHECKS {
+                    pair.ask_for_room();
+                }
                 return Ok(true);
             }
             self.lent.swap_remove(index);

@@ -164,13 +164,12 @@ impl Pair {
         }
     }
 
-    /// Asks the peer to make room, and returns the number of peers sent to: none.
-    pub fn refuse(&self) -> usize {
+    /// Asks the peer to take what it has been sent, even if it has no use for it yet.
+    pub fn ask_for_room(&self) {
         let blocked_at = &self.ours.lane().blocked_at.0;
         if blocked_at.load(Relaxed) != self.producer.tail {
             blocked_at.store(self.producer.tail, Relaxed);
         }
-        0
     }
 
     /// Whether the peer has found no room for a message since the oldest that is unfinished here.

@@ -27,6 +27,8 @@ pub struct Pool {
     is_populated: bool,
     /// By slot, the peers that may still have to read from it.
     readers: Vec<u16>,
+    /// The slots that are in use, from the first.
+    lap: usize,
     /// The slot that is being filled, and the bytes that are left at its start.
     current: usize,
     room: usize,
@@ -46,6 +48,7 @@ impl Pool {
             mapping,
             is_populated: false,
             readers,
+            lap: slots,
             current: 0,
             room: 0,
             unclaimed: 0..0,
@@ -58,10 +61,18 @@ impl Pool {
         self.mapping.span().len()
     }
 
+    /// Uses few slots from now on. Ranks that share a core share its cache, and their pools should fit in it.
+    pub fn shrink(&mut self, ranks: usize) {
+        self.lap = self.readers.len().min((2 * ranks).max(16));
+        if self.current >= self.lap {
+            (self.current, self.room) = (0, 0);
+        }
+    }
+
     /// The most slots that one peer may hold, so that one that sleeps leaves enough for the others.
     #[inline]
     pub fn share(&self) -> usize {
-        self.readers.len() / 2
+        self.lap / 2
     }
 
     /// Whether `len` bytes can go where it is their turn to go.
@@ -72,7 +83,7 @@ impl Pool {
 
     #[inline]
     fn below(&self, slot: usize) -> usize {
-        slot.checked_sub(1).unwrap_or(self.readers.len() - 1)
+        slot.checked_sub(1).unwrap_or(self.lap - 1)
     }
 
     /// Stages the `len` bytes of `data`, if there is room, and gives their slot and offset.
@@ -99,9 +110,9 @@ impl Pool {
     #[inline(never)]
     fn open_slot(&mut self) -> Option<()> {
         if !std::mem::replace(&mut self.is_populated, true) {
-            self.mapping.populate();
+            self.mapping.populate(self.lap * SLOT);
         }
-        let mut slots = (0..self.current).rev().chain((self.current..self.readers.len()).rev());
+        let mut slots = (0..self.current).rev().chain((self.current..self.lap).rev());
         (self.current, self.room) = (slots.find(|&slot| self.readers[slot] == 0)?, SLOT);
         Some(())
     }

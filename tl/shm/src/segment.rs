@@ -89,10 +89,10 @@ impl Mapping {
         Ok(())
     }
 
-    /// Takes all its pages at once, which is quicker than a fault for each. Older kernels refuse.
-    pub fn populate(&self) {
+    /// Takes its first pages at once, which is quicker than a fault for each. Older kernels refuse.
+    pub fn populate(&self, len: usize) {
         // SAFETY: the advice changes no byte.
-        _ = unsafe { mm::madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxPopulateWrite) };
+        _ = unsafe { mm::madvise(self.start.as_ptr().cast(), len.min(self.len), Advice::LinuxPopulateWrite) };
     }
 
     /// Lends the whole mapping until it is dropped.

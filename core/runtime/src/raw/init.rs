@@ -9,14 +9,16 @@ use tutti_component::{
 };
 
 use super::arguments::{self, Seat};
+use super::components::OpenLayer;
 use super::graph::GraphRun;
 use super::meeting::{Contenders, KeptCall, touches_host};
 use super::memo::MemoKey;
-use super::scheduler::{OpenLayer, Scheduler};
+use super::scheduler::Scheduler;
 use super::tasks::{Phase, Route, Task};
 use super::teams::{TeamState, Teams};
 use super::transports::{Transports, declines};
 use super::{ActiveSet, Arguments, Options, Request, mix};
+use crate::log::COLL_TRACE;
 use crate::registry::Entry;
 use crate::settings::Level;
 use crate::watch::Signature;
@@ -232,7 +234,7 @@ fn trace_init(
         let name = runner.manifest.algorithms.get(algorithm as usize).map_or("default", |info| info.name);
         let (rank, size, memory, team) = (state.rank, state.shape.size, call.memory(), state.incarnation);
         tracing::info!(
-            target: "coll_trace",
+            target: COLL_TRACE,
             "init {call} in {memory} memory on rank {rank} of {size}, team {team:016x}: {layer} {runner} @{name}"
         );
     }

@@ -8,6 +8,7 @@ mod arguments;
 mod assisted;
 #[allow(unsafe_code)]
 mod barrier;
+mod components;
 mod connecting;
 mod context;
 mod graph;

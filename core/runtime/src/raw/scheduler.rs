@@ -3,29 +3,23 @@
 use std::time::Instant;
 
 use tutti_component::{
-    Activity, CallName, Completion, Component, Composer, Devices, Error, Kind, Posted, Result, Setup, Status,
-    TaskId, TeamId, bail, error,
+    Activity, CallName, Completion, Devices, Error, Posted, Result, Status, TaskId, TeamId, bail, error,
 };
 
 use super::arguments::ExtentSpace;
+use super::components::{self, OpenLayer};
 use super::group::Peers;
-use super::library::report_left_out;
 use super::memo::Memo;
 use super::patrol::Patrol;
 use super::placement::Placement;
 use super::tasks::{Phase, Route, Tasks};
 use super::teams::Teams;
-use super::transports::{MAX_TRANSPORTS, OpenTransport, Transports, declines};
+use super::transports::Transports;
 use super::{Callback, Context, Library, Request, join};
-use crate::registry::Entry;
+use crate::log::COLL_TRACE;
 use crate::settings::core::MIXED_MEMORY;
 use crate::settings::{Config, Level};
 use crate::watch::{State, Watch};
-
-pub(super) struct OpenLayer {
-    pub entry: &'static Entry,
-    pub composer: Box<dyn Composer>,
-}
 
 /// What is left to do after a post, once the lock is released.
 pub(super) enum AfterPost {
@@ -70,30 +64,7 @@ pub(super) struct Scheduler {
 impl Scheduler {
     pub fn open(context: Context, library: &Library, config: Config) -> Result<Self> {
         let endpoint = join::random()?;
-        let (mut layers, mut transports) = (Vec::new(), Transports::default());
-        let entries = || library.entries.iter().filter(|entry| config.enabled(entry));
-        let names: Vec<_> = entries().filter(|e| e.kind() == Kind::Tl).map(|tl| tl.manifest.name).collect();
-        for &entry in entries() {
-            let (settings, is_requested) = (&config.settings(entry), config.is_requested(entry));
-            let setup =
-                Setup { endpoint, settings, devices: &library.devices, is_requested, transports: &names };
-            let opened = match entry.component {
-                Component::Cl(cl) => {
-                    cl.open(&setup).map(|composer| layers.push(OpenLayer { entry, composer }))
-                }
-                Component::Tl(_) if transports.open.len() == MAX_TRANSPORTS => {
-                    Err(error!(NoResource, "a context holds at most {MAX_TRANSPORTS} transport layers"))
-                }
-                Component::Tl(tl) => tl
-                    .open(&setup)
-                    .map(|transport| transports.open.push(OpenTransport::new(entry, transport))),
-                Component::Mc(_) | Component::Ec(_) => Ok(()),
-            };
-            if let Err(error) = opened {
-                report_left_out(entry, &error);
-                transports.failures.extend((!declines(&error)).then(|| format!("{entry}: {error}")));
-            }
-        }
+        let (layers, transports) = components::open(library, &config, endpoint);
         let mut peers = Peers::default();
         peers.add(endpoint, &Placement::with_names(&config));
         Ok(Self {
@@ -461,7 +432,7 @@ impl Scheduler {
             let task = &self.tasks[id];
             let rank = self.teams[task.owner].rank;
             if rank == 0 || self.trace >= Level::Trace {
-                tracing::info!(target: "coll_trace", "{event} {} ({}) on rank {rank}", task.signature.kind(), task.name);
+                tracing::info!(target: COLL_TRACE, "{event} {} ({}) on rank {rank}", task.signature.kind(), task.name);
             }
         }
     }

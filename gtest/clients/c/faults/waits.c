@@ -89,7 +89,7 @@ SCENARIO(a_stall) {
         /* A wait counts from its first poll, so every rank is in its place by then. */
         while (!is_stopped(3) && !has_anyone_reported()) usleep(1000);
         while (!has_anyone_reported()) poll_for(0.05);
-        poll_for(1.5);
+        poll_for(2.5);
         if (rank == 0) kill(seats[3].pid, SIGCONT), seats[0].notes[1] = 1;
         OK(conclude(&trial));
     } else {

@@ -33,5 +33,6 @@ scenarios! {
     leaving_after_a_timeout_times_the_others_out of faults on [3];
     mismatches_show_both_calls of faults on [3];
     peers_read_in_place of faults on [2];
+    two_senders_do_not_wait_for_each_other of faults on [2];
     a_late_peer_never_gets_new_data of faults on [2, 3];
 }

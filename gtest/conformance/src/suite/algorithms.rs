@@ -137,7 +137,7 @@ fn with_usual_segments(kind: CollType, ranks: usize, rng: &mut Rng) -> Lesson {
     together.push(Case { rounds: 3, ..any_case(kind, ranks, 200, rng) }.into());
     // Past one segment of shared memory, past one of a network, and past flow control on both.
     let large = match ranks {
-        2 => 9 * (256 << 10) + 24,
+        2 => 9 * (512 << 10) + 24,
         3 => (300 << 10) + 8,
         _ => (33 << 10) + 8,
     };

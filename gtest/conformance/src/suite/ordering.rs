@@ -17,7 +17,7 @@ use crate::live::Live;
 use crate::subject::{Setup, Subject};
 
 /// More segments than a sender may be ahead, on every transport.
-const PAST_FLOW_CONTROL: usize = 10 * (256 << 10);
+const PAST_FLOW_CONTROL: usize = 9 * (512 << 10);
 
 fn tagged(tag: usize) -> Options {
     Options { tag: Some(tag as u32), ..Options::default() }

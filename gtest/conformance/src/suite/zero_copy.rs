@@ -36,7 +36,7 @@ fn across_sizes(setup: Setup, rng: &mut Rng) {
     on_each_team(setup, |ranks| {
         let mut cases = Vec::new();
         for kind in with_data() {
-            for bytes in [4095, 4097, rng.usize(5_000..100_000)] {
+            for bytes in [8191, 8193, rng.usize(9_000..100_000)] {
                 let mixes = Who::mixes(rng);
                 cases.extend(mixes.map(|in_place| Case { in_place, ..Case::new(kind, ranks, bytes, rng) }));
             }
@@ -79,7 +79,7 @@ pub fn every_algorithm(subject: &Subject, rng: &mut Rng) {
 pub fn buffers_are_overwritten_the_moment_a_call_ends(subject: &Subject, rng: &mut Rng) {
     let mut exercises: Vec<Exercise> = Vec::new();
     for kind in with_data() {
-        exercises.extend([5_000, 200_001].map(|bytes| any_case(kind, 3, bytes, rng).into()));
+        exercises.extend([10_000, 200_001].map(|bytes| any_case(kind, 3, bytes, rng).into()));
     }
     let turns = Mutex::new(());
     Job::start(subject.setup(), 3).run(|rank| {
