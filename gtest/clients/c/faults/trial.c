@@ -85,9 +85,14 @@ int count_descriptors(void) {
     DIR *listing = opendir("/proc/self/fd");
     int count = -3; /* The two dots, and the listing itself. */
     CHECK(listing);
-    while (readdir(listing)) count++;
+    bool has_heap = false;
+    for (struct dirent *entry; (entry = readdir(listing)); count++) {
+        char target[64] = "";
+        has_heap |= readlinkat(dirfd(listing), entry->d_name, target, sizeof target - 1) > 0 && strstr(target, "tutti-heap");
+    }
     closedir(listing);
-    return count;
+    /* The file of the process's own zero-copy buffers outlives its contexts. */
+    return count - has_heap;
 }
 
 long memory(const char *field) {
