@@ -132,6 +132,22 @@ SCENARIO(ranks_that_finish_and_go_fail_nobody) {
     stop();
 }
 
+/* Of 8 ranks, rank 3 watches all but ranks 0 and 6. It goes just after those, while the root waits for rank 6. */
+SCENARIO(the_last_of_its_neighbours_to_go_is_heard) {
+    setenv("UCC_TL_SHM_TUNE", "gather:@linear", 1), setenv("UCC_TL_TCP_TUNE", "gather:@linear", 1);
+    start(UCC_THREAD_SINGLE);
+    meet();
+    if (rank == 6) {
+        while (!seats[3].notes[1]) usleep(1000);
+        usleep(1500000);
+    }
+    OK(attempt(world, GATHER, 3, 0));
+    for (int other = 1; rank == 3 && other < ranks; other++)
+        while (other != 3 && other != 6 && !seats[other].notes[1]) usleep(100);
+    stop();
+    seats[rank].notes[1] = 1;
+}
+
 SCENARIO(leaving_early_is_named) {
     start(UCC_THREAD_SINGLE);
     if (rank == 1) return stop();

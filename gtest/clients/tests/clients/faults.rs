@@ -87,6 +87,7 @@ scenarios! {
     a_death_during_a_call_is_named on 4 over ALL;
     a_forked_child_hides_no_death on 3 over OWN;
     ranks_that_finish_and_go_fail_nobody on 5 over ALL;
+    the_last_of_its_neighbours_to_go_is_heard on 8 over OWN;
     leaving_early_is_named on 2 over OWN;
     exit_handlers_may_make_calls on 2 over OWN;
     a_shrink_outlives_another_death on 5 over ALL;
