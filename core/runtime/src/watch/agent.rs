@@ -299,12 +299,38 @@ impl Agent {
         }
     }
 
+    /// Finds a survivor when all neighbours have just gone. The rest would otherwise hear neither this
+    /// rank's goodbye nor those that it was the last to hear, and take those ranks for dead.
+    fn hand_on_departures(&mut self) {
+        let (heard, deadline) = (self.mesh.departures.clone(), Instant::now() + GOODBYE_TIME);
+        while !self.mesh.has_living_neighbour()
+            && !self.mesh.missing().is_empty()
+            && Instant::now() < deadline
+        {
+            self.mesh.mend();
+            if self.mesh.happenings.is_empty() {
+                self.mesh.wait(PollFd::new(&self.shared.wake, PollFlags::empty()), Some(deadline));
+            }
+            for happening in std::mem::take(&mut self.mesh.happenings) {
+                if let Happening::Lost(departure) | Happening::Frame(_, Frame::Departure(departure)) =
+                    happening
+                {
+                    self.mesh.record(&departure);
+                }
+            }
+        }
+        heard.into_values().for_each(|departure| self.mesh.flood(&Frame::Departure(departure), None));
+    }
+
     fn leave(mut self, fate: Fate) {
         let history = self.history();
         if !history.records.is_empty() {
             _ = super::witness::testify();
         }
         let history = Some(history.condensed(None));
+        if !self.mesh.has_living_neighbour() && !self.mesh.is_meeting {
+            self.hand_on_departures();
+        }
         self.mesh.flood(&Frame::Departure(Departure { endpoint: self.endpoint, fate, history }), None);
         let deadline = Instant::now() + GOODBYE_TIME;
         while self.mesh.has_output() && Instant::now() < deadline {

@@ -136,6 +136,11 @@ impl Mesh {
         wanted
     }
 
+    pub fn has_living_neighbour(&self) -> bool {
+        let is_living = |link: &Link| matches!(link.role, Role::Neighbour(endpoint) if !self.departures.contains_key(&endpoint));
+        self.links.values().any(is_living)
+    }
+
     fn has(&self, role: Role) -> bool {
         self.links.values().any(|link| link.role == role)
     }
@@ -149,7 +154,7 @@ impl Mesh {
     }
 
     /// Dials every address of each missing neighbour at once. The first that proves right is kept.
-    fn mend(&mut self) {
+    pub fn mend(&mut self) {
         self.mend_at = None;
         for endpoint in self.missing() {
             if self.is_calling(endpoint) {
