@@ -302,7 +302,7 @@ impl Agent {
     /// Finds a survivor when all neighbours have just gone. The rest would otherwise hear neither this
     /// rank's goodbye nor those that it was the last to hear, and take those ranks for dead.
     fn hand_on_departures(&mut self) {
-        let (heard, deadline) = (self.mesh.departures.clone(), Instant::now() + GOODBYE_TIME);
+        let (heard, deadline) = (self.mesh.departures.clone(), Instant::now() + ANSWER_TIME);
         while !self.mesh.has_living_neighbour()
             && !self.mesh.missing().is_empty()
             && Instant::now() < deadline
@@ -328,6 +328,8 @@ impl Agent {
             _ = super::witness::testify();
         }
         let history = Some(history.condensed(None));
+        self.mesh.wait(PollFd::new(&self.shared.wake, PollFlags::empty()), Some(Instant::now()));
+        self.catch_up();
         if !self.mesh.has_living_neighbour() && !self.mesh.is_meeting {
             self.hand_on_departures();
         }
