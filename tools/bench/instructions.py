@@ -10,14 +10,14 @@ from client import build, forget_settings, parser_with_library, row, run
 
 # For a release build on x86-64, in the order in which instructions.c writes its profiles.
 BUDGETS = {
-    "allreduce, early": 1900,
-    "allreduce, late": 1300,
-    "barrier, early": 1700,
-    "barrier, late": 1100,
-    "bcast, early": 950,
-    "bcast, late": 1000,
-    "allreduce on other buffers, early": 4200,
-    "allreduce on other buffers, late": 3600,
+    "allreduce, early": 1750,
+    "allreduce, late": 1170,
+    "barrier, early": 1550,
+    "barrier, late": 980,
+    "bcast, early": 830,
+    "bcast, late": 860,
+    "allreduce on other buffers, early": 3950,
+    "allreduce on other buffers, late": 3360,
 }
 # ucc_collective_test is one load in the caller.
 STEPS = {

@@ -50,7 +50,9 @@ fn switches(collective: CollType, shape: &TeamShape, can_pull: bool) -> Vec<Swit
         }
         Allgather | Allgatherv if is_wide => vec![(0, "bruck"), (ranks * 64, "linear")],
         Alltoall if is_wide => vec![(0, "bruck"), (ranks * 32, "linear"), single_copy(32 * KIB)],
-        Alltoall if is_pair && !is_crowded => vec![(0, "linear"), saved_copy(64 * KIB)],
+        Alltoall if is_pair && !is_crowded && *BEATS_STAGING => vec![(0, "linear"), single_copy(64 * KIB)],
+        // Even a slow copy wins on blocks that have left a core's own cache and are still in the shared one.
+        Alltoall if is_pair && !is_crowded => vec![(0, "linear"), single_copy(MIB), (8 * MIB, "linear")],
         Alltoall if !is_crowded => vec![(0, "linear"), saved_copy(128 * KIB)],
         // Receivers copy side by side, where the root would stage for each in turn.
         Scatter if is_wide => vec![(0, "knomial"), (ranks * 64, "linear"), single_copy(16 * KIB)],
