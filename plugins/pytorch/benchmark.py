@@ -4,7 +4,7 @@ allreduce  a few sizes, beside Gloo (and NCCL on GPUs) and a Python backend that
 ddp        a training step, beside the same and a hook that does not communicate
 sweep      every power of two from 2 bytes up, checked
 
-On the CPU, the first two also time Tutti on zero-copy tensors and buckets.
+On the CPU, the first also times Tutti on zero-copy tensors.
 A figure is the median over turns of the slowest rank's mean time. The contenders take turns.
 """
 
@@ -123,9 +123,9 @@ def ddp(groups: dict[str, Any], options: argparse.Namespace) -> None:
     mallopt(M_MMAP_THRESHOLD, 32 << 20)
     inputs = torch.randn(16, 1024, device=options.device)
 
-    def trainer(group: Any, hook: Any = None, wrapper: Any = DistributedDataParallel) -> Action:
+    def trainer(group: Any, hook: Any = None) -> Action:
         layers = [layer for _ in range(8) for layer in (nn.Linear(1024, 1024), nn.ReLU())]
-        model = wrapper(nn.Sequential(*layers).to(options.device), process_group=group)
+        model = DistributedDataParallel(nn.Sequential(*layers).to(options.device), process_group=group)
         if hook:
             model.register_comm_hook(None, hook)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
@@ -141,8 +141,6 @@ def ddp(groups: dict[str, Any], options: argparse.Namespace) -> None:
         return step
 
     actions = {name: trainer(group) for name, group in groups.items()}
-    if options.device == "cpu":
-        actions[ZERO_COPY] = trainer(groups["Tutti"], wrapper=zero_copy.DistributedDataParallel)
     times = compare(actions | {"No-op hook": trainer(groups["Tutti"], noop_hook)}, options.turns, 0.2)
     head("Backend", "Step (ms)", "Overhead (ms)")
     for name, each in times.items():

@@ -1,15 +1,11 @@
-"""Tensors and gradient buckets in zero-copy memory."""
+"""Tensors in zero-copy memory."""
 
 from pathlib import Path
-from typing import Any
 
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import assert_equal, on_ranks, world
-from test_training import network, train
-from torch._C._distributed_c10d import GradBucket
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from jobs import assert_equal, on_ranks
 from tutti_ccl import zero_copy
 
 
@@ -50,26 +46,3 @@ def test_ranks_may_mix_memories(rank: int, size: int) -> None:
         if work := dist.all_reduce(tensor.add_(rank), async_op=is_async):
             work.wait()
         assert_equal(tensor, ramp * size + sum(range(size)))
-
-
-def noting_hook(places: list[bool], bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
-    places.append(is_zero_copy(bucket.buffer().data_ptr()))
-    return allreduce_hook(world(), bucket)
-
-
-@on_ranks(2)
-def test_ddp_keeps_its_buckets_there(rank: int, size: int) -> None:
-    expected = train(network())
-    choices: list[dict[str, Any]] = [
-        {},
-        {"bucket_cap_mb": 0.001, "gradient_as_bucket_view": True},
-        {"find_unused_parameters": True},
-        {"find_unused_parameters": True, "static_graph": True},
-    ]
-    for options in choices:
-        plain, hooked = (zero_copy.DistributedDataParallel(network(), **options) for _ in range(2))
-        places: list[bool] = []
-        hooked.register_comm_hook(places, noting_hook)
-        for model in (plain, hooked):
-            torch.testing.assert_close(train(model, rank, size), expected)
-        assert places and all(places), options
