@@ -210,8 +210,14 @@ impl<L: Link> Transport for Engine<L> {
         let is_pulling = can_pull && ALGORITHMS[algorithm as usize].single_copy;
         let mut pace = L::pace(&shape, call, is_pulling);
         pace.window = pace.window.max(self.mailbox.link.min_window().min(Pace::CREDIT));
+        let streams = memory == MemoryType::Host && tuning.outgrows_cache(call, &shape);
         let can_lend = |span: Span| span.len() >= LEND_FROM && self.mailbox.link.can_lend(span);
-        let lendable = [can_lend(call.input.span), can_lend(call.output.span)];
+        // Writing lines that a peer still has in its own cache costs more than staging them.
+        let lends_output = streams || tuning.outgrows_core(call);
+        let lendable = [
+            (lends_output || !call.in_place) && can_lend(call.input.span),
+            lends_output && can_lend(call.output.span),
+        ];
         if lendable != [false; 2] && !is_pulling && pace.window == 2 {
             // A segment that is lent ends only once the peers have read it.
             pace.window = 4;
@@ -220,7 +226,6 @@ impl<L: Link> Transport for Engine<L> {
         if !is_pulling {
             pace.segment = pace.segment.min(max_message);
         }
-        let streams = memory == MemoryType::Host && tuning.outgrows_cache(call, &shape);
         let params = Params { rank, size: shape.size, root: call.root, radix, in_place: call.in_place };
         let recipe = Recipe { params, algorithm, is_staged: memory != MemoryType::Host, is_pulling };
         if self.programs.len() > MAX_PROGRAMS {

@@ -97,7 +97,7 @@ pub(crate) struct Tuning {
     segment: Option<usize>,
     window: Option<usize>,
     stream_from: Option<usize>,
-    cache_bytes: usize,
+    caches: Caches,
     radix: Ranged,
     /// Indexed by algorithm.
     rows: Vec<(Ranged, Pipeline)>,
@@ -123,7 +123,7 @@ impl Tuning {
             segment: number(&SEGMENT_SIZE),
             window: number(&WINDOW),
             stream_from: number(&STREAM_FROM),
-            cache_bytes: Caches::get().shared,
+            caches: Caches::get(),
             radix: settings.ranged(&KN_RADIX),
             rows: ALGORITHMS.iter().map(of_row).collect(),
             paces: settings.text(&PACES).split(',').filter_map(RowPace::parse).collect(),
@@ -166,12 +166,18 @@ impl Tuning {
         (radix, pace)
     }
 
+    /// Whether the call's buffers are too large to stay in a core's own cache until the next call.
+    #[inline]
+    pub fn outgrows_core(&self, call: &Collective<'_>) -> bool {
+        call.input.span.len() + call.output.span.len() > self.caches.own
+    }
+
     /// Whether the call's output would push itself out of the cache before anyone read it.
     #[inline]
     pub fn outgrows_cache(&self, call: &Collective<'_>, shape: &TeamShape) -> bool {
         let output = call.output.span.len();
         let on_node = (call.input.span.len() + output).saturating_mul(shape.max_per_node as usize);
-        self.stream_from.map_or(on_node > self.cache_bytes, |from| output >= from)
+        self.stream_from.map_or(on_node > self.caches.shared, |from| output >= from)
     }
 }
 

@@ -62,8 +62,7 @@ SCENARIO(peers_read_in_place) {
     prepare(&trial, world, BCAST, LARGE, 0);
     post(&trial, world);
     OK(doze(trial.request));
-    /* A few segments are staged even so. */
-    if (rank == 1) CHECK(borrowed_bytes() >= LARGE * (long)sizeof(int) / 2);
+    if (rank == 1) CHECK(borrowed_bytes() >= LARGE * (long)sizeof(int));
     meet();
     OK(conclude(&trial));
     stop();

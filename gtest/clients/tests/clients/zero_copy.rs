@@ -13,7 +13,9 @@ macro_rules! scenarios {
         #[test]
         fn $name() {
             for (ranks, chosen) in $ranks.into_iter().flat_map(|ranks| CHOICES.map(|chosen| (ranks, chosen))) {
-                run($program(stringify!($name), ranks).env("ZERO_COPY_RANKS", chosen.to_string()));
+                let mut scenario = $program(stringify!($name), ranks);
+                // Buffers that count as too large for the caches are always lent.
+                run(scenario.env("ZERO_COPY_RANKS", chosen.to_string()).env("UCC_TL_SHM_STREAM_FROM", "0"));
             }
         }
     )+};

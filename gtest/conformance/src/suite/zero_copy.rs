@@ -31,6 +31,11 @@ fn with_data() -> impl Iterator<Item = CollType> {
     kinds().filter(|kind| !kind.is_signal())
 }
 
+/// Buffers that count as too large for the caches are lent whenever they can be.
+fn always_lending(subject: &Subject) -> Setup {
+    subject.setup().set("UCC_TL_SHM_STREAM_FROM", "0")
+}
+
 /// Every collective, in place and not, from around the least that is lent to several MiB in all.
 fn across_sizes(setup: Setup, rng: &mut Rng) {
     on_each_team(setup, |ranks| {
@@ -62,7 +67,7 @@ pub fn defaults_with_a_core_each(subject: &Subject, rng: &mut Rng) {
 
 pub fn every_algorithm(subject: &Subject, rng: &mut Rng) {
     for forced in forced_sets(subject) {
-        on_each_team(subject.setup().force(forced.clone()), |ranks| {
+        on_each_team(always_lending(subject).force(forced.clone()), |ranks| {
             let mut cases = Vec::new();
             for kind in forced.iter().map(|info| info.collective).filter(|kind| !kind.is_signal()) {
                 for (in_place, rounds) in [(Who::NONE, 2), (Who::ALL, 1)] {
@@ -82,7 +87,7 @@ pub fn buffers_are_overwritten_the_moment_a_call_ends(subject: &Subject, rng: &m
         exercises.extend([10_000, 200_001].map(|bytes| any_case(kind, 3, bytes, rng).into()));
     }
     let turns = Mutex::new(());
-    Job::start(subject.setup(), 3).run(|rank| {
+    Job::start(always_lending(subject), 3).run(|rank| {
         let team = rank.world();
         for exercise in &exercises {
             let (mut live, mut is_posted) = (rank.init(team, exercise), false);
