@@ -85,7 +85,8 @@ class Bench:
     def zero_copy(self) -> None:
         sweep = "perf allreduce --ranks 2 -b 16K -e 64M -f 4 -n 50 -w 10 -a 3"
         times: dict[int, dict[str, list[float]]] = {}
-        for flag in "01" * self.turns:
+        # Turns are short, and it takes many for both kinds to meet the cores at their closest.
+        for flag in "01" * 5 * self.turns:
             for line in re.findall(r"^ *\d.*", run(self.tutti, *sweep.split(), "-R", flag), re.MULTILINE):
                 size, _, _, _, _, out_of_place, *_ = line.split()
                 times.setdefault(int(size), {"0": [], "1": []})[flag].append(float(out_of_place))
