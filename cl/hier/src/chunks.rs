@@ -10,6 +10,16 @@ use crate::algorithms::TABLE;
 /// One chunk for each of the three main stages, and one that waits.
 const DEPTH: usize = 4;
 
+/// For rails on `tl/mpi`. An MPI matches collectives by their order, which two chunks in flight could
+/// change, and pipelines long calls itself.
+pub const ONE_AT_A_TIME: Pipeline = Pipeline::On(Fragments {
+    threshold: None,
+    size: Some(16 << 20),
+    count: None,
+    depth: Some(1),
+    order: None,
+});
+
 const GENERAL: Setting = Setting::new(
     "PIPELINE",
     SettingType::Pipeline,

@@ -106,7 +106,11 @@ impl Composer for Stager {
         call: &Collective<'_>,
         services: &mut dyn Services,
     ) -> Result<Schedule> {
-        let (width, pipeline) = (TABLE[algorithm as usize].width, self.pipelines[algorithm as usize]);
+        let width = TABLE[algorithm as usize].width;
+        let pipeline = match services.transport_for(team, call.kind, call.memory(), call.bytes) {
+            Some("mpi") => chunks::ONE_AT_A_TIME,
+            _ => self.pipelines[algorithm as usize],
+        };
         let shape = services.team(team).shape;
         let ladder = match call.kind {
             Alltoall | Alltoallv => self.ladder(team, Width::Lanes, false, services)?,

@@ -214,6 +214,7 @@ mod tests {
         let shape = TeamShape::even(nodes.len() as Rank, nodes.iter().max().unwrap() + 1);
         let team = TeamInfo {
             id: 0,
+            parent: None,
             incarnation: 0,
             rank,
             shape,

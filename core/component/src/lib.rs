@@ -36,4 +36,6 @@ pub use offer::{Offer, Score};
 pub use setting::{FragmentOrder, Fragments, Pipeline, Ranged, Setting, SettingType, Settings};
 pub use span::{HostBuffer, Span};
 pub use team::{PeerId, Rank, TaskId, TeamId, TeamInfo, TeamShape};
-pub use tl::{Activity, Capabilities, Completion, Enqueued, Peer, Posted, Setup, Transport, TransportLayer};
+pub use tl::{
+    Activity, Capabilities, Completion, Enqueued, Packer, Peer, Posted, Setup, Transport, TransportLayer,
+};

@@ -43,6 +43,8 @@ impl TeamShape {
 pub struct TeamInfo<'a> {
     /// The local handle.
     pub id: TeamId,
+    /// The team that it is a sub-team of, if any. A plugin is not told.
+    pub parent: Option<TeamId>,
     /// Equal on all members, and never shared with another team, past or present.
     pub incarnation: u64,
     /// This rank.

@@ -1,8 +1,10 @@
 //! Transport layers: collectives on one team over one kind of link.
 
+use std::sync::Arc;
+
 use crate::{
-    AlgorithmId, CallName, CollType, Collective, Devices, Error, Manifest, Offer, PeerId, Rank, Result,
-    Settings, Span, Stream, TaskId, TeamId, TeamInfo, TeamShape,
+    AlgorithmId, CallName, CollType, Collective, Devices, Error, Executor, Manifest, Offer, PeerId, Rank,
+    Result, Settings, Span, Stream, TaskId, TeamId, TeamInfo, TeamShape,
 };
 
 /// Bits whose meaning is the TL's own. A bit is set for a team only if every rank reported it.
@@ -95,6 +97,17 @@ pub struct Completion {
     pub error: Option<Error>,
 }
 
+/// Stands between a TL and buffers whose bytes are not contiguous, as those of an MPI datatype.
+///
+/// The span of such a side is a range of made-up addresses, which only the executor's `copy` can resolve.
+#[derive(Clone)]
+pub struct Packer {
+    /// Packs when it copies from such a span, and unpacks when it copies to one. It never reduces.
+    pub executor: Arc<dyn Executor>,
+    /// Whether the input needs it, and whether the output does.
+    pub sides: [bool; 2],
+}
+
 /// A transport layer within one context. The core never calls it from two threads at once.
 ///
 /// Contexts meet in groups: at creation, and when a team brings in strangers. Each member calls
@@ -149,6 +162,12 @@ pub trait Transport: Send {
         algorithm: AlgorithmId,
         call: &Collective<'_>,
     ) -> Result<()>;
+
+    /// Makes a task that has never run reach its buffers through `packer`, and says whether it can.
+    /// The messages stay the same, so ranks may differ in this.
+    fn set_packer(&mut self, _task: TaskId, _packer: &Packer) -> bool {
+        false
+    }
 
     /// Whether a task on host memory depends on nothing but the addresses of its buffers. If so,
     /// the core may keep it after the client has finalized it, and post it for an identical call.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use tutti_component::{
     Activity, AlgorithmId, CallName, Capabilities, Collective, Completion, Devices, Error, HostBuffer,
-    MemoryType, Peer, PeerId, Posted, Rank, Result, Settings, Setup, Span, Store, TaskId, TeamId, TeamInfo,
-    TeamShape, Transport,
+    MemoryType, Packer, Peer, PeerId, Posted, Rank, Result, Settings, Setup, Span, Store, TaskId, TeamId,
+    TeamInfo, TeamShape, Transport,
 };
 use tutti_plan::{ALGORITHMS, Params};
 
@@ -227,7 +227,7 @@ impl<L: Link> Transport for Engine<L> {
             pace.segment = pace.segment.min(max_message);
         }
         let params = Params { rank, size: shape.size, root: call.root, radix, in_place: call.in_place };
-        let recipe = Recipe { params, algorithm, is_staged: memory != MemoryType::Host, is_pulling };
+        let recipe = Recipe { params, algorithm, is_staged: [memory != MemoryType::Host; 2], is_pulling };
         if self.programs.len() > MAX_PROGRAMS {
             self.programs.clear();
         }
@@ -256,6 +256,17 @@ impl<L: Link> Transport for Engine<L> {
         *lane_bytes = (program.slots as usize * bound.layout.piece).next_multiple_of(64);
         *is_resolved = false;
         Ok(())
+    }
+
+    fn set_packer(&mut self, id: TaskId, packer: &Packer) -> bool {
+        let Task { call, lane_bytes, .. } = task(&mut self.tasks, id);
+        let recipe = Recipe { is_staged: packer.sides, ..call.program.recipe };
+        let program = self.programs.entry(recipe).or_insert_with(|| Arc::new(Program::compile(recipe)));
+        share(&mut call.program, program);
+        call.executor = packer.executor.clone();
+        call.lendable = [false; 2];
+        *lane_bytes = (program.slots as usize * call.layout.piece).next_multiple_of(64);
+        true
     }
 
     fn is_reusable(&self) -> bool {

@@ -99,7 +99,8 @@ mod tests {
     fn lendable(collective: CollType, name: &str, in_place: bool) -> Vec<bool> {
         let params = Params { rank: 0, size: 2, root: 0, radix: 2, in_place };
         let algorithm = tutti_plan::find(collective, name).unwrap();
-        let program = Program::compile(Recipe { params, algorithm, is_staged: false, is_pulling: false });
+        let program =
+            Program::compile(Recipe { params, algorithm, is_staged: [false; 2], is_pulling: false });
         let sends = program.short.iter().filter(|instruction| matches!(instruction.op, Op::Send { .. }));
         sends.map(|send| send.lendable.is_some()).collect()
     }

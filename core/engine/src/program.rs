@@ -13,8 +13,8 @@ use crate::message::Kind;
 pub(crate) struct Recipe {
     pub params: Params,
     pub algorithm: AlgorithmId,
-    /// The buffers are on a device, so links may touch only scratch.
-    pub is_staged: bool,
+    /// Whether only the executor may touch the input, and the output. Links then use scratch.
+    pub is_staged: [bool; 2],
     /// Receivers read from the senders' memory.
     pub is_pulling: bool,
 }
@@ -52,6 +52,7 @@ pub(crate) struct Instruction {
 
 #[derive(Debug)]
 pub(crate) struct Program {
+    pub recipe: Recipe,
     /// For a call of a few segments, which needs no grants.
     pub short: Vec<Instruction>,
     /// For a longer one.
@@ -73,7 +74,7 @@ impl Program {
         // What is offered must stay as it is until it has been taken.
         let must_keep = recipe.is_pulling && annotate(direct).iter().any(|step| step.overwrites_sent);
         let staging = Staging {
-            sends: recipe.is_staged || must_keep,
+            sends: recipe.is_staged.map(|is_staged| is_staged || must_keep),
             receives: recipe.is_staged,
             keeps: recipe.is_pulling,
         };
@@ -89,15 +90,15 @@ impl Program {
             false => (ops, granted(again, algorithm.info.collective.has_private_counts())),
         };
         let (short, long) = (annotate(short), annotate(long));
-        Self { short, long, blocks: plan.blocks, bundle: plan.bundle, slots, senders }
+        Self { recipe, short, long, blocks: plan.blocks, bundle: plan.bundle, slots, senders }
     }
 }
 
-/// Which messages pass through scratch on their way from or to the call's buffers.
+/// Which messages pass through scratch on their way from or to the input, and the output.
 #[derive(Clone, Copy, Default)]
 struct Staging {
-    sends: bool,
-    receives: bool,
+    sends: [bool; 2],
+    receives: [bool; 2],
     /// Each send keeps its slots until the segment ends.
     keeps: bool,
 }
@@ -105,7 +106,9 @@ struct Staging {
 /// The plan's steps as operations, and the number of scratch slots that they use.
 fn lower(plan: &Plan, staging: Staging) -> (Vec<Op>, u32) {
     let spots = |places: &[Place]| -> Vec<Spot> { places.iter().map(spot).collect() };
-    let is_users = |spots: &[Spot]| spots.iter().any(|spot| matches!(spot.home, Home::Input | Home::Output));
+    let touches = |[input, output]: [bool; 2], spots: &[Spot]| {
+        spots.iter().any(|spot| input && spot.home == Home::Input || output && spot.home == Home::Output)
+    };
     let (mut ops, mut slots, mut kept) = (Vec::new(), plan.scratch, plan.scratch);
     for step in &plan.steps {
         let mut next = kept;
@@ -121,7 +124,7 @@ fn lower(plan: &Plan, staging: Staging) -> (Vec<Op>, u32) {
         match step {
             Step::Send { to, blocks } => {
                 let mut spots = spots(blocks);
-                if staging.sends && is_users(&spots) {
+                if touches(staging.sends, &spots) {
                     let staged = stage(&spots);
                     ops.push(Op::Copy { dst: staged.clone(), src: std::mem::replace(&mut spots, staged) });
                     kept = if staging.keeps { next } else { kept };
@@ -129,7 +132,7 @@ fn lower(plan: &Plan, staging: Staging) -> (Vec<Op>, u32) {
                 ops.push(Op::Send { to: to.clone(), spots });
             }
             Step::Receive { from, blocks } => match spots(blocks) {
-                dst if staging.receives && is_users(&dst) => {
+                dst if touches(staging.receives, &dst) => {
                     let src = stage(&dst);
                     ops.extend([Op::Receive { from: *from, spots: src.clone() }, Op::Copy { dst, src }]);
                 }
@@ -139,7 +142,7 @@ fn lower(plan: &Plan, staging: Staging) -> (Vec<Op>, u32) {
                 let dst = spots(dst);
                 let operand = |source: &Source| match *source {
                     Source::Local(ref places) => Operand::Local(spots(places)),
-                    Source::Arriving(from) if staging.receives => {
+                    Source::Arriving(from) if staging.receives != [false; 2] => {
                         let staged = stage(&dst);
                         ops.push(Op::Receive { from, spots: staged.clone() });
                         Operand::Local(staged)

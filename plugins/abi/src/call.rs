@@ -177,6 +177,7 @@ impl table::Team {
             let (peers, nodes, domains) =
                 (each_rank(self.peers)?, each_rank(self.nodes)?, each_rank(self.domains)?);
             Ok(TeamInfo {
+                parent: None,
                 id: self.id,
                 incarnation: self.incarnation,
                 rank: self.rank,

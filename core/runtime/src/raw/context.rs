@@ -183,7 +183,7 @@ impl Context {
     }
 
     /// Sleeps a moment if a caller with nothing else to do has long been yielding in vain.
-    pub(super) fn rest_if_crowded(self) {
+    pub fn rest_if_crowded(self) {
         if self.0.idle_polls.load(Relaxed) > YIELDS_BEFORE_SLEEP
             && self.with_if_open(|core| core.is_crowded) == Some(true)
         {

@@ -4,8 +4,8 @@ use std::fmt::Display;
 
 use smallvec::SmallVec;
 use tutti_component::{
-    CallName, CollType, Collective, Devices, MemoryType, Rank, Result, Schedule, Services, TaskId, TeamId,
-    bail,
+    CallName, CollType, Collective, Devices, MemoryType, Packer, Rank, Result, Schedule, Services, TaskId,
+    TeamId, bail,
 };
 
 use super::arguments::{self, Seat};
@@ -39,11 +39,7 @@ impl Scheduler {
         options: &Options,
     ) -> Result<&'static Request> {
         let state = self.teams.check(owner, incarnation)?;
-        let root = if arguments.kind().is_rooted() { arguments.root() } else { 0 };
-        if root >= state.shape.size.into() {
-            bail!(InvalidParam, "root {root} is outside a team of {} ranks", state.shape.size);
-        }
-        let seat = Seat { rank: state.rank, size: state.shape.size, root: root as Rank };
+        let seat = seat(state, arguments)?;
         let key = MemoKey::new(incarnation, arguments, seat.root, seat.root == seat.rank);
         if let Some(key) = key.filter(|_| options.active_set.is_none())
             && let Some(task) = self.memo.recall(&key, &mut self.tasks)
@@ -54,6 +50,33 @@ impl Scheduler {
         }
         let id = self.prepare(owner, seat, arguments, options.active_set)?;
         Ok(issue(&mut self.teams[owner], &mut self.tasks[id], options))
+    }
+
+    /// Like `init`, for buffers that only `packer` can reach. It gives `None`, and leaves the team as
+    /// it was, if the component that takes the call cannot use a packer.
+    pub fn init_packed(
+        &mut self,
+        owner: TeamId,
+        incarnation: u64,
+        arguments: &impl Arguments,
+        options: &Options,
+        packer: &Packer,
+    ) -> Result<Option<&'static Request>> {
+        let seat = seat(self.teams.check(owner, incarnation)?, arguments)?;
+        let id = self.prepare(owner, seat, arguments, None)?;
+        // The next call at these made-up addresses has another packer.
+        if let Some(slot) = self.tasks[id].memo_slot.take() {
+            self.memo.slots[slot as usize] = None;
+        }
+        match self.tasks[id].route {
+            Route::Transport(slot) if self.transports.open[slot].transport.set_packer(id, packer) => {
+                Ok(Some(issue(&mut self.teams[owner], &mut self.tasks[id], options)))
+            }
+            _ => {
+                self.free(id);
+                Ok(None)
+            }
+        }
     }
 
     /// Makes the task of a call.
@@ -146,6 +169,15 @@ impl Scheduler {
             Some(slot)
         })
     }
+}
+
+#[inline(always)]
+fn seat(team: &TeamState, arguments: &impl Arguments) -> Result<Seat> {
+    let root = if arguments.kind().is_rooted() { arguments.root() } else { 0 };
+    if root >= team.shape.size.into() {
+        bail!(InvalidParam, "root {root} is outside a team of {} ranks", team.shape.size);
+    }
+    Ok(Seat { rank: team.rank, size: team.shape.size, root: root as Rank })
 }
 
 #[inline(never)]

@@ -44,6 +44,8 @@ pub(super) struct Card {
     pub placement: Placement,
     /// The secret of its watch, or why it has none.
     pub watch: Result<u128, String>,
+    /// If any rank says so, the group's watches connect only within each node.
+    pub watches_node_only: bool,
     pub layers: Vec<String>,
     pub transports: Vec<(String, Vec<u8>)>,
     /// TLs that are installed and wanted here but failed to start, with the reason.
@@ -138,6 +140,7 @@ fn card(core: &mut Scheduler, has_company: bool) -> Card {
     Card {
         placement: core.teams.peers.placement(0).clone(),
         watch,
+        watches_node_only: core.watches_node_only,
         layers: core.layers.iter().map(|cl| cl.entry.manifest.name.into()).collect(),
         transports: transports
             .clone()

@@ -17,6 +17,7 @@ pub struct Library {
     pub(super) devices: Devices,
     pub(super) entries: Vec<&'static Entry>,
     pub(super) is_under_mpi: bool,
+    pub(super) watches_node_only: bool,
     config: Config,
 }
 
@@ -49,12 +50,19 @@ impl Library {
         }
         tracing::info!("Tutti {}", env!("CARGO_PKG_VERSION"));
         let is_under_mpi = matches!(config.prefix(), Some("OMPI" | "OSHMEM"));
-        Ok(Self { threading, devices, entries, is_under_mpi, config })
+        Ok(Self { threading, devices, entries, is_under_mpi, watches_node_only: false, config })
     }
 
     /// Notes that the client is an MPI library, which cannot be trusted with a failure in flight.
     pub fn set_under_mpi(&mut self) {
         self.is_under_mpi = true;
+    }
+
+    /// Notes that the client is the MPI front, which reports failures itself. If the MPI carries all
+    /// traffic between hosts, a context opens no socket to another host and watches only its own node.
+    pub fn set_mpi_front(&mut self, uses_own_network: bool) {
+        self.is_under_mpi = false;
+        self.watches_node_only = !uses_own_network;
     }
 
     /// The settings that it started with.

@@ -107,6 +107,11 @@ impl Request {
         Ok(())
     }
 
+    /// Makes progress until the request is no longer running, or nothing has moved for some microseconds.
+    pub fn wait_briefly(&self) {
+        self.context.wait_briefly(self);
+    }
+
     /// Makes progress until the request is no longer running, and tells how it ended.
     pub fn wait(&self) -> Result<()> {
         while self.status() == Self::RUNNING {

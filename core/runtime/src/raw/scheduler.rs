@@ -39,6 +39,8 @@ pub(super) struct Scheduler {
     pub trace: Level,
     /// Started when the context first meets another. It says goodbye before the TLs close.
     pub watch: Option<Watch>,
+    /// Whether the watch leaves ranks on other nodes to the client.
+    pub watches_node_only: bool,
     pub patrol: Patrol,
     pub layers: Vec<OpenLayer>,
     pub transports: Transports,
@@ -74,6 +76,7 @@ impl Scheduler {
             may_mix_memory: config.core().flag(&MIXED_MEMORY),
             trace: config.coll_trace(),
             watch: None,
+            watches_node_only: library.watches_node_only,
             patrol: Patrol::new(&config, library.is_under_mpi),
             layers,
             transports,

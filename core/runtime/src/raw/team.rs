@@ -3,11 +3,12 @@
 use std::pin::Pin;
 use std::task::{self, Poll, Waker};
 
-use tutti_component::{Rank, Result, TeamId};
+use tutti_component::{Packer, PeerId, Rank, Result, TeamId};
 
 use super::join::join;
 use super::scheduler::Scheduler;
 use super::{Arguments, Context, Oob, Options, Request};
+use crate::registry::Entry;
 
 /// An ordered set of ranks that run collectives together.
 #[derive(Clone, Copy)]
@@ -95,6 +96,58 @@ impl Team {
             #[inline(always)]
             |core| core.init(self.id, self.incarnation, arguments, options),
         )
+    }
+
+    /// Like `init`, for buffers that only `packer` can reach. It gives `None` if the component that
+    /// takes the call cannot use one. The caller then packs the buffers itself and calls `init`.
+    pub fn init_packed(
+        &self,
+        arguments: &impl Arguments,
+        options: &Options,
+        packer: &Packer,
+    ) -> Result<Option<&'static Request>> {
+        self.context.with(|core| core.init_packed(self.id, self.incarnation, arguments, options, packer))
+    }
+
+    /// Inits and posts a call under one lock. One that ends inside its post is also finalized, and
+    /// gives `None`. An error is a refusal by `init`. `options` must have no callback.
+    #[inline(always)]
+    pub fn start(&self, arguments: &impl Arguments, options: &Options) -> Result<Option<&'static Request>> {
+        self.context.with(
+            #[inline(always)]
+            |core| {
+                let request = core.init(self.id, self.incarnation, arguments, options)?;
+                core.post(request.task)?;
+                if request.status() != Request::OK {
+                    return Ok(Some(request));
+                }
+                core.finalize(request.task).map(|()| None)
+            },
+        )
+    }
+
+    /// What components call it, and the peer behind each of its ranks.
+    pub fn members(&self) -> Result<(TeamId, Vec<PeerId>)> {
+        self.context.with(|core| Ok((self.id, core.teams.check(self.id, self.incarnation)?.peers.clone())))
+    }
+
+    /// The TLs that all of its ranks have.
+    pub fn transports(&self) -> Result<Vec<&'static Entry>> {
+        self.context.with(|core| {
+            Ok(core.teams.check(self.id, self.incarnation)?.group.transports.iter().map(|tl| tl.entry).collect())
+        })
+    }
+
+    /// Lets later teams among its members be made in one round, if it is the largest so far. A context
+    /// that has made teams from maps must not use this, since a map refers to those ranks.
+    pub fn make_home(&self) -> Result<()> {
+        self.context.with(|core| {
+            let group = core.teams.check(self.id, self.incarnation)?.group.clone();
+            if core.teams.home.as_ref().is_none_or(|home| home.members.len() < group.members.len()) {
+                core.teams.home = Some(group);
+            }
+            Ok(())
+        })
     }
 
     /// Ends the team on this rank, at once and alone. Its requests can still finish.

@@ -16,6 +16,8 @@ use crate::settings::Config;
 
 pub(super) struct TeamState {
     pub incarnation: u64,
+    /// The team whose `subteams` holds it.
+    parent: Option<TeamId>,
     pub rank: Rank,
     pub shape: TeamShape,
     pub peers: Vec<PeerId>,
@@ -42,9 +44,10 @@ pub(super) struct TeamState {
 
 impl TeamState {
     pub fn info(&self, id: TeamId) -> TeamInfo<'_> {
-        let Self { incarnation, rank, shape, .. } = *self;
+        let Self { incarnation, parent, rank, shape, .. } = *self;
         TeamInfo {
             id,
+            parent,
             incarnation,
             rank,
             shape,
@@ -135,6 +138,7 @@ impl Teams {
         }
         let state = TeamState {
             incarnation,
+            parent: None,
             rank: rank as Rank,
             shape,
             peers,
@@ -234,6 +238,7 @@ impl Services for Teams {
             return Ok(team);
         }
         let team = self.create_within(parent, members, 0)?;
+        self[team].parent = Some(parent);
         self[parent].subteams.insert(members.to_vec(), team);
         Ok(team)
     }

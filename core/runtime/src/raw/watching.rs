@@ -38,6 +38,10 @@ pub(super) fn doors(watching: &Result<Watching>) -> Doors {
     })
 }
 
+fn is_node_only(cards: &[Card]) -> bool {
+    cards.iter().any(|card| card.watches_node_only)
+}
+
 /// A watch that is ready to meet a group.
 #[derive(Default)]
 pub(super) struct Watching {
@@ -51,7 +55,7 @@ impl Watching {
     pub fn prepare(core: &mut Scheduler, cards: &[Card]) -> Result<Self> {
         let Some(watch) = core.watch.as_mut().filter(|_| cards.len() > 1) else { return Ok(Self::default()) };
         let reserve = watch.reserve(cards.len())?;
-        if cards.iter().all(|card| card.placement.node == cards[0].placement.node) {
+        if is_node_only(cards) || cards.iter().all(|card| card.placement.node == cards[0].placement.node) {
             return Ok(Self { reserve, ..Self::default() });
         }
         // It follows the user's choice of interfaces for whichever TL has one, in use or not.
@@ -89,7 +93,11 @@ impl Watching {
             let secret = *watch.as_ref().unwrap_or(&0);
             Contact { endpoint: greeting.endpoint, secret, description: placement.to_string(), addresses }
         };
-        let group: Vec<_> = greetings.iter().zip(cards).zip(doors).map(contact).collect();
+        let is_node_only = is_node_only(cards);
+        let members = greetings.iter().zip(cards).zip(doors);
+        let watched = members
+            .filter(|((_, card), _)| !is_node_only || card.placement.node == cards[rank].placement.node);
+        let group: Vec<_> = watched.map(contact).collect();
         drop(self.reserve);
         context.with_if_open(|core| {
             core.watch.as_mut().filter(|_| cards.len() > 1).map(|watch| watch.meet(group))

@@ -38,11 +38,16 @@ impl Config {
         let is_given = |setting: &Setting| {
             self.ranked(&owner, setting).iter().any(|given| given.key().starts_with(&*owner.prefix))
         };
-        self.list_for(entry).is_some_and(|(_, list)| list.requests(entry.kind(), entry.manifest.name))
+        self.is_listed(entry)
             || owner.own_settings().chain([&TUNE]).any(is_given)
             || self
                 .tuner()
                 .is_some_and(|tuner| tuner.file.rows.iter().any(|row| select::spells_out(row, entry)))
+    }
+
+    /// Whether `UCC_CLS` or `UCC_TLS` names this component.
+    pub fn is_listed(&self, entry: &Entry) -> bool {
+        self.list_for(entry).is_some_and(|(_, list)| list.requests(entry.kind(), entry.manifest.name))
     }
 
     /// The `UCC_CLS` or `UCC_TLS` that holds for this component.

@@ -7,7 +7,7 @@ use tutti_component::{Kind, Setting, SettingType};
 pub(super) fn components(kind: Kind) -> &'static [&'static str] {
     match kind {
         Kind::Cl => &["basic", "hier", "doca_urom"],
-        Kind::Tl => &["self", "shm", "tcp", "ucp", "cuda", "nccl", "rccl", "sharp", "mlx5"],
+        Kind::Tl => &["self", "shm", "tcp", "ucp", "cuda", "nccl", "rccl", "sharp", "mlx5", "mpi"],
         Kind::Mc | Kind::Ec => &["cpu", "cuda", "rocm"],
     }
 }

@@ -39,6 +39,7 @@ use self::os::{JournalFile, Socket};
 pub(crate) use self::protocol::{Departure, Endpoint, Failure, Fate};
 pub(crate) use self::recent::Recent;
 pub use self::status::status;
+pub use self::witness::testify;
 
 /// How long a leaving rank waits for its own watch to say goodbye, without which it counts as dead.
 const LEAVE_TIME: Duration = Duration::from_secs(5);
