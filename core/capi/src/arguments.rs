@@ -29,7 +29,7 @@ impl ClientArguments {
             (mask, (*args).coll_type, if mask & UCC_COLL_ARGS_FIELD_FLAGS != 0 { (*args).flags } else { 0 })
         };
         let kind = match CollType::from_repr(coll_type.trailing_zeros() as u8) {
-            Some(kind) if coll_type.is_power_of_two() => kind,
+            Some(kind) if coll_type.is_power_of_two() && !kind.is_scan() => kind,
             _ => bail!(InvalidParam, "coll_type {coll_type:#x} is not a collective"),
         };
         // With this flag UCC reads the displacements as offsets in the peers' buffers.

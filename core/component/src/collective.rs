@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 
 use crate::{Datatype, MemoryType, Rank, ReduceOp, Span};
 
-/// The collectives. UCC's constant for each is 1 shifted left by its number here.
+/// The collectives. UCC has all but the scans, and its constant is 1 shifted left by the number here.
 #[derive(
     Clone,
     Copy,
@@ -44,13 +44,28 @@ pub enum CollType {
     ReduceScatterv,
     Scatter,
     Scatterv,
+    Scan,
+    Exscan,
 }
 
 impl CollType {
     /// Whether it combines elements, and so has a datatype and an operation.
     #[inline]
     pub const fn reduces(self) -> bool {
-        matches!(self, Self::Allreduce | Self::Reduce | Self::ReduceScatter | Self::ReduceScatterv)
+        use CollType::*;
+        matches!(self, Allreduce | Reduce | ReduceScatter | ReduceScatterv | Scan | Exscan)
+    }
+
+    /// Whether it is a prefix reduction, which always combines the inputs in rank order.
+    #[inline]
+    pub const fn is_scan(self) -> bool {
+        matches!(self, Self::Scan | Self::Exscan)
+    }
+
+    /// Whether each side is one vector, with no block for each rank.
+    #[inline]
+    pub const fn is_vector(self) -> bool {
+        matches!(self, Self::Allreduce | Self::Bcast | Self::Reduce | Self::Scan | Self::Exscan)
     }
 
     /// Whether it has a root.
@@ -118,7 +133,8 @@ impl Side<'_> {
 /// |---|---|---|---|
 /// | barrier, fanin, fanout | empty | empty | 0 |
 /// | bcast | the buffer | the same buffer | the buffer |
-/// | allreduce | the vector | the vector | the vector |
+/// | allreduce, scan | the vector | the vector | the vector |
+/// | exscan | the vector | empty at rank 0, else the vector | the vector |
 /// | reduce | the vector | the vector at the root, else empty | the vector |
 /// | allgather(v) | own block | all blocks | all blocks |
 /// | gather(v) | own block | all blocks at the root, else empty | all blocks; 0 for v |

@@ -87,6 +87,10 @@ pub fn network_switches(collective: CollType, shape: &TeamShape) -> Vec<Switch> 
         Alltoall => vec![(0, "bruck"), (ranks * 4 * KIB, "pairwise")],
         Alltoallv if !is_small => vec![(0, "pairwise")],
         Gather | Scatter if !is_small => vec![(0, "knomial"), (ranks * 4 * KIB, "linear")],
+        Scan | Exscan if ranks <= 4 => {
+            vec![(0, "linear"), (16 * KIB, "knomial"), (ranks * 256 * KIB, "ring")]
+        }
+        Scan | Exscan => vec![(0, "knomial"), (ranks * 128 * KIB, "ring")],
         Fanin | Fanout => vec![(0, "knomial")],
         Alltoallv | Gather | Gatherv | Scatter | Scatterv => vec![(0, "linear")],
     }

@@ -53,7 +53,7 @@ impl Blocks {
 pub(crate) struct Layout {
     input: Blocks,
     output: Blocks,
-    /// For allreduce, reduce and bcast, whose segments are runs of the vector: its cut.
+    /// For allreduce, reduce, bcast and scans, whose segments are runs of the vector: its cut.
     vector: Option<VectorCut>,
     is_scratch_like_input: bool,
     /// The most bytes in a piece.
@@ -106,7 +106,7 @@ impl Layout {
         self.input.bind(&call.input, input_holds_all, block_len);
         self.output.bind(&call.output, output_holds_all, block_len);
 
-        if matches!(call.kind, Allreduce | Reduce | Bcast) {
+        if call.kind.is_vector() {
             let (blocks, bytes) = (cut.blocks as usize, call.bytes);
             let segment = limit * blocks;
             self.segments = parts(bytes, segment);

@@ -7,6 +7,8 @@
 //! Barrier, fanin and fanout drop the blocks of every message, so that they can run the
 //! algorithms of allreduce or allgather, reduce and bcast.
 
+use std::ops::Range;
+
 use tutti_component::{CollType, Rank};
 
 use crate::{Params, Place, Plan, Source, Step, Storage, slots};
@@ -43,7 +45,7 @@ impl Builder {
         use CollType::*;
         let blocks = match self.collective {
             Barrier | Fanin | Fanout => 0,
-            Allreduce | Bcast | Reduce => self.plan.blocks,
+            vector if vector.is_vector() => self.plan.blocks,
             _ => self.team.size,
         };
         (0..blocks).for_each(|block| self.deliver(block));
@@ -102,6 +104,24 @@ impl Builder {
         }
     }
 
+    /// Replaces `block` with the reduction of the next messages from `peers`, leaving out this rank's value.
+    pub(crate) fn replace_by_reduction(&mut self, peers: Range<Rank>, block: u32) {
+        match peers.len() {
+            0 => {}
+            1 => self.receive(peers.start, [block]),
+            _ => {
+                let dst = vec![self.make_room(block)];
+                let sources = peers.map(Source::Arriving).collect();
+                self.plan.steps.push(Step::Reduce { dst, sources, is_final: false });
+            }
+        }
+    }
+
+    /// Whether this is an exclusive scan, whose result leaves out the rank's own input.
+    pub(crate) fn is_exclusive(&self) -> bool {
+        self.collective == CollType::Exscan
+    }
+
     /// Says that the step just added, if it is a reduction, has taken in every rank's input.
     pub(crate) fn mark_final(&mut self) {
         if let Some(Step::Reduce { is_final, .. }) = self.plan.steps.last_mut() {
@@ -126,6 +146,7 @@ impl Builder {
         match self.collective {
             Gather | Gatherv | Reduce => self.team.rank == self.team.root,
             ReduceScatter | ReduceScatterv | Scatter | Scatterv => block == self.team.rank,
+            Exscan => self.team.rank > 0,
             _ => true,
         }
     }
@@ -178,6 +199,14 @@ impl Builder {
             self.deliver(self.team.rank);
         }
         self.plan.steps.push(Step::Receive { from, blocks });
+    }
+
+    /// Combines two values of one block into fresh scratch.
+    pub(crate) fn reduce_to_scratch(&mut self, operands: [Place; 2]) -> Place {
+        let result = self.scratch(operands[0].block);
+        let sources = operands.map(|place| Source::Local(vec![place])).into();
+        self.plan.steps.push(Step::Reduce { dst: vec![result], sources, is_final: false });
+        result
     }
 
     /// Reduces every rank's input for `block`, all of them here, into the output.

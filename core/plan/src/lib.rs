@@ -16,7 +16,7 @@ mod slots;
 mod step;
 mod table;
 
-pub use checker::{Flaw, Rule, check};
+pub use checker::{Flaw, Rule, check, check_in_rank_order};
 pub use params::Params;
 pub use row::Algorithm;
 pub use step::{Place, Plan, Source, Step, Storage};

@@ -32,7 +32,15 @@ impl Algorithm {
     /// Whether all inputs meet in a single reduction, so that 16-bit floats round only once.
     /// It costs as much as one plan.
     pub fn rounds_once(&self, size: Rank, radix: u32) -> bool {
-        let plan = self.plan(Params { rank: 0, size, root: 0, radix, in_place: false });
+        let plan_of = |rank| self.plan(Params { rank, size, root: 0, radix, in_place: false });
+        if self.info.collective.is_scan() {
+            // The last rank's result holds the most inputs.
+            let inputs = size as usize - usize::from(self.info.collective == CollType::Exscan);
+            let takes_all =
+                |step: &Step| matches!(step, Step::Reduce { sources, .. } if sources.len() == inputs);
+            return inputs <= 2 || plan_of(size - 1).steps.iter().any(takes_all);
+        }
+        let plan = plan_of(0);
         let is_partial =
             |step: &Step| matches!(step, Step::Reduce { sources, .. } if sources.len() < size as usize);
         !plan.steps.iter().any(is_partial)

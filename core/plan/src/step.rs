@@ -15,7 +15,7 @@ pub enum Storage {
 
 /// One block of data in one memory.
 ///
-/// Allreduce, reduce and bcast cut their vector into [`Plan::blocks`] blocks. Elsewhere block `b`
+/// Allreduce, reduce, bcast and scans cut their vector into [`Plan::blocks`] blocks. Elsewhere block `b`
 /// belongs to rank `b`, also on a side that holds only this rank's own block; in an alltoall it is
 /// what goes to, or comes from, rank `b`. In place, `Input` and `Output` of a block are one memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,7 +48,8 @@ pub enum Step {
     /// Stores the next message from a rank.
     Receive { from: Rank, blocks: Vec<Place> },
     /// Combines two or more sources from left to right, no two from the same rank. `is_final`
-    /// says that the result holds every rank's input, which is when an average divides.
+    /// says that the result holds every rank's input, which is when an average divides. Scans have no
+    /// average, and never set it.
     Reduce { dst: Vec<Place>, sources: Vec<Source>, is_final: bool },
     /// Copies blocks within this rank.
     Copy { dst: Vec<Place>, src: Vec<Place> },

@@ -135,4 +135,12 @@ pub static ALGORITHMS: &[Algorithm] = &[
 
     row(Scatterv, 0, "linear", linear::scatter, "straight from the root"),
     single_copy(Scatterv, 1, linear::scatter),
+
+    row(Scan, 0, "knomial", scan::knomial, "partial results to ever farther ranks").radix(2),
+    row(Scan, 1, "linear", scan::linear, "every rank reduces the inputs of all lower ranks"),
+    row(Scan, 2, "ring", scan::ring, "a chain from rank 0"),
+
+    row(Exscan, 0, "knomial", scan::knomial, "partial results to ever farther ranks").radix(2),
+    row(Exscan, 1, "linear", scan::linear, "every rank reduces the inputs of all lower ranks"),
+    row(Exscan, 2, "ring", scan::ring, "a chain from rank 0"),
 ];

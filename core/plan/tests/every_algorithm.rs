@@ -1,7 +1,7 @@
 //! Proves every row of the table, and holds each to what it says about itself.
 
 use tutti_component::{CollType, Rank};
-use tutti_plan::{ALGORITHMS, Algorithm, Params, Plan, Source, Step, Storage, check};
+use tutti_plan::{ALGORITHMS, Algorithm, Params, Plan, Rule, Step, check, check_in_rank_order, find};
 
 /// Which ranks work in place.
 #[derive(Clone, Copy, Debug)]
@@ -53,7 +53,9 @@ impl Case {
         assert!(scratch.div_ceil(bundle) <= bundles, "{case}: {scratch} slots for a bundle of {bundle}");
 
         let is_partial = |step: &Step| matches!(step, Step::Reduce { is_final: false, .. });
-        assert_eq!(row.rounds_once(size, radix), !steps().any(is_partial), "{case}: rounds_once");
+        if !row.info.collective.is_scan() {
+            assert_eq!(row.rounds_once(size, radix), !steps().any(is_partial), "{case}: rounds_once");
+        }
         plans
     }
 }
@@ -111,16 +113,34 @@ fn prove_on_512(rows: impl Iterator<Item = &'static Algorithm>) {
 
 #[test]
 fn a_reduction_that_rounds_once_takes_the_inputs_in_rank_order() {
-    for row in ALGORITHMS.iter().filter(|row| row.rounds_once(7, 2)) {
-        for (rank, plan) in (0..).zip(Case { size: 7, root: 0, radix: 2 }.prove(row, InPlace::None)) {
-            for step in plan.steps {
-                let Step::Reduce { sources, .. } = step else { continue };
-                let is_in_order = (0..).zip(&sources).all(|(position, source)| match source {
-                    Source::Arriving(from) => *from == position,
-                    Source::Local(places) => (places[0].storage == Storage::Input) == (rank == position),
-                });
-                assert!(is_in_order, "{} {} on rank {rank}", row.info.collective, row.info.name);
+    let rows = ALGORITHMS.iter().filter(|row| row.info.collective.reduces() && row.rounds_once(33, 2));
+    for row in rows {
+        let collective = row.info.collective;
+        for size in 1..=17 {
+            for root in 0..if collective.is_rooted() { size } else { 1 } {
+                for radix in radices(row, &[2, 3]) {
+                    let plans = Case { size, root, radix }.prove(row, InPlace::None);
+                    let outcome = check_in_rank_order(collective, root, &vec![false; size as usize], &plans);
+                    assert_eq!(outcome, Ok(()), "{collective} {} on {size} with root {root}", row.info.name);
+                }
             }
         }
     }
+}
+
+#[test]
+fn a_ring_allreduce_is_out_of_rank_order() {
+    let ring = &ALGORITHMS[find(CollType::Allreduce, "ring").unwrap() as usize];
+    let plans = Case { size: 3, root: 0, radix: 2 }.prove(ring, InPlace::None);
+    let flaw = check_in_rank_order(CollType::Allreduce, 0, &[false; 3], &plans).unwrap_err();
+    assert_eq!(flaw.rule, Rule::Order);
+}
+
+#[test]
+fn a_scan_with_swapped_operands_is_refused() {
+    let linear = &ALGORITHMS[find(CollType::Scan, "linear").unwrap() as usize];
+    let mut plans = Case { size: 2, root: 0, radix: 2 }.prove(linear, InPlace::None);
+    let Step::Reduce { sources, .. } = &mut plans[1].steps[0] else { panic!("rank 1 only reduces") };
+    sources.reverse();
+    assert_eq!(check(CollType::Scan, 0, &[false; 2], &plans).unwrap_err().rule, Rule::Order);
 }

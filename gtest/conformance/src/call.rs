@@ -9,6 +9,7 @@ pub struct Call {
     pub in_place: bool,
     pub root: u64,
     pub op: ReduceOp,
+    pub is_commutative: bool,
     /// Source and destination. `None` is a side in which a client leaves garbage.
     pub sides: [Option<Side>; 2],
     /// False for the empty calls that the core completes by itself.
@@ -69,6 +70,10 @@ unsafe impl Arguments for Call {
         Ok(self.op)
     }
 
+    fn is_commutative(&self) -> bool {
+        self.is_commutative
+    }
+
     fn buffer(&self, which: Which) -> Result<Buffer> {
         let side = self.side(which)?;
         assert!(side.arrays.is_none(), "the library took {which} for contiguous");
@@ -100,6 +105,25 @@ pub unsafe extern "C" fn combine(
             // SAFETY: the byte is inside all three, and `dst` is written after both are read.
             unsafe { *dst.add(at) = crate::reference::combine_byte(offset, *left.add(at), *right.add(at)) }
         }
+    }
+    0
+}
+
+/// The reduce callback of [`Element::Affine`](crate::reference::Element::Affine).
+///
+/// # Safety
+/// Each pointer has `count` elements behind it.
+pub unsafe extern "C" fn compose(
+    _: usize,
+    dst: *mut u8,
+    left: *const u8,
+    right: *const u8,
+    count: usize,
+) -> i32 {
+    let [dst, left, right] = [dst, left.cast_mut(), right.cast_mut()].map(<*mut u8>::cast::<[u8; 2]>);
+    for at in 0..count {
+        // SAFETY: the element is inside all three, and `dst` is written after both are read.
+        unsafe { *dst.add(at) = crate::reference::compose(*left.add(at), *right.add(at)) }
     }
     0
 }

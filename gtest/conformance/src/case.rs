@@ -68,6 +68,7 @@ impl Case {
         let (scalar, op) = *rng.choice(if bytes > 4096 { &cheap[1..] } else { &varied }).unwrap();
         let (scalar, op) =
             if bytes.is_multiple_of(scalar.size()) || bytes > 4096 { (scalar, op) } else { cheap[0] };
+        let op = if kind.is_scan() { Sum } else { op };
         Self {
             kind,
             ranks,
@@ -88,6 +89,8 @@ impl Case {
     }
 
     pub fn of(self, count: usize, element: impl Into<Element>, op: ReduceOp) -> Self {
+        // A scan has no average.
+        let op = if self.kind.is_scan() && op == ReduceOp::Avg { ReduceOp::Sum } else { op };
         Self { count, element: element.into(), op, ..self }
     }
 
@@ -119,7 +122,7 @@ impl Case {
         match self.kind {
             Barrier | Fanin | Fanout => Vec::new(),
             Bcast | Scatter | Scatterv if rank != self.root => Vec::new(),
-            Allgather | Allgatherv | Allreduce | Bcast | Gather | Gatherv | Reduce => {
+            Allgather | Allgatherv | Allreduce | Bcast | Gather | Gatherv | Reduce | Scan | Exscan => {
                 vec![self.block_len(rank, rank)]
             }
             _ => (0..self.ranks).map(|to| self.block_len(rank, to)).collect(),
@@ -130,6 +133,7 @@ impl Case {
         match self.kind {
             Barrier | Fanin | Fanout => Vec::new(),
             Gather | Gatherv | Reduce if rank != self.root => Vec::new(),
+            Exscan if rank == 0 => Vec::new(),
             Allgather | Allgatherv | Alltoall | Alltoallv | Gather | Gatherv => {
                 (0..self.ranks).map(|from| self.block_len(from, rank)).collect()
             }

@@ -24,7 +24,7 @@ pub struct Exercise {
 pub struct Data {
     /// By rank, then by block.
     pub inputs: Vec<Vec<Vec<u8>>>,
-    /// The result of a reduction, by block.
+    /// The result of a reduction, by block; of a scan, by the last rank in the prefix.
     reduced: Vec<Vec<u8>>,
     /// The bits of each block of an inexact result, as some rank first got them.
     first_seen: Vec<OnceLock<Vec<u8>>>,
@@ -47,9 +47,15 @@ impl Data {
         let inputs: Vec<Vec<_>> =
             (0..case.ranks).map(|rank| case.input_lens(rank).into_iter().map(&mut draw).collect()).collect();
         let reduce = |block: usize| {
-            case.element.reduce(case.op, &inputs.iter().map(|blocks| &blocks[block][..]).collect::<Vec<_>>())
+            let (ranks, block) =
+                if case.kind.is_scan() { (&inputs[..=block], 0) } else { (&inputs[..], block) };
+            case.element.reduce(case.op, &ranks.iter().map(|blocks| &blocks[block][..]).collect::<Vec<_>>())
         };
-        let blocks = if case.kind.reduces() { 0..inputs[0].len() } else { 0..0 };
+        let blocks = match case.kind {
+            Scan | Exscan => 0..case.ranks,
+            kind if kind.reduces() => 0..inputs[0].len(),
+            _ => 0..0,
+        };
         let (reduced, first_seen) = blocks.map(|block| (reduce(block), OnceLock::new())).unzip();
         Self { inputs, reduced, first_seen }
     }
@@ -63,7 +69,11 @@ impl Exercise {
     /// Checks block `block` of the output of `rank`.
     pub fn check_output(&self, round: usize, rank: usize, block: usize, got: &[u8]) -> Result<(), String> {
         let (Case { kind, root, element, values, .. }, data) = (self.case, self.data(round));
-        let own = if matches!(kind, ReduceScatter | ReduceScatterv) { rank } else { 0 };
+        let own = match kind {
+            ReduceScatter | ReduceScatterv | Scan => rank,
+            Exscan => rank - 1,
+            _ => 0,
+        };
         let expected = match kind {
             Bcast => &data.inputs[root][0],
             Scatter | Scatterv => &data.inputs[root][rank],

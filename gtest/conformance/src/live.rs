@@ -15,6 +15,7 @@ use crate::exercise::Exercise;
 use crate::gpu::{self, Mirror};
 use crate::memory::{Bytes, Memory};
 use crate::rank::Rank;
+use crate::reference::Element;
 use crate::trace::{runs_at_meetings, traced};
 
 const GUARD: u8 = 0xe7;
@@ -138,6 +139,7 @@ impl Buffers {
             let slot = match kind {
                 Bcast => 0,
                 ReduceScatter | ReduceScatterv if shares => 1,
+                Exscan if in_place => 1,
                 _ => side,
             };
             let arrays = match kind {
@@ -158,7 +160,9 @@ impl Buffers {
         let has_bytes = (0..case.ranks).any(|rank| case.block_len(rank, rank) > 0);
         let moves_data = has_bytes || kind.is_signal() || kind.has_private_counts();
         let [inputs, outputs] = places;
-        let call = Call { kind, in_place, root: case.root as u64, op: case.op, sides, moves_data };
+        let is_commutative = case.element != Element::Affine;
+        let call =
+            Call { kind, in_place, root: case.root as u64, op: case.op, is_commutative, sides, moves_data };
         (Self { regions, inputs, outputs }, call)
     }
 

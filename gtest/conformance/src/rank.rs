@@ -78,7 +78,10 @@ impl Rank<'_> {
         }
         let is_traced = team.rank() == 0 && options.active_set.is_none() && call.moves_data;
         assert!(line.is_some() || !is_traced || request.is_err(), "nothing tells what runs {}", call.kind);
-        if let Some(line) = line.as_ref().filter(|_| self.setup.kind == Kind::Cl) {
+        if !call.is_commutative {
+            // Rank order outranks what is forced, and rules out stages.
+            assert!(line.as_ref().is_none_or(|line| line.contains("cl/basic")), "{line:?}");
+        } else if let Some(line) = line.as_ref().filter(|_| self.setup.kind == Kind::Cl) {
             if options.active_set.is_none() {
                 layout::check_runner(self.setup, self.size, team.size() as usize, call.kind, line);
             }

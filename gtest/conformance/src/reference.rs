@@ -10,6 +10,8 @@ pub enum Element {
     Scalar(Scalar),
     /// A user's type of this many bytes, which [`combine_byte`] reduces.
     Generic(usize),
+    /// A user's type of two bytes, which [`compose`] reduces. That is not commutative.
+    Affine,
 }
 
 /// The floats that go into a reduction.
@@ -41,12 +43,20 @@ impl Element {
                 size,
                 reduce: Some(UserReduce { combine: crate::call::combine, context: size }),
             },
+            Self::Affine => Datatype::Generic {
+                size: 2,
+                reduce: Some(UserReduce { combine: crate::call::compose, context: 0 }),
+            },
         }
     }
 
     /// One rank's input.
     pub fn draw(self, op: ReduceOp, values: Values, len: usize, rng: &mut Rng) -> Vec<u8> {
         let mut bytes = noise(len, rng);
+        if self == Self::Affine {
+            // An even factor would soon wipe out the later ranks' operands.
+            bytes.iter_mut().step_by(2).for_each(|factor| *factor |= 1);
+        }
         let Self::Scalar(scalar) = self else { return bytes };
         if scalar.is_integer() && matches!(op, Sum | Max | Min | Bxor) {
             return bytes;
@@ -88,6 +98,7 @@ impl Element {
                     }
                 }
             }
+            Self::Affine => add(&mut result, inputs, compose),
             Self::Generic(size) => {
                 for input in &inputs[1..] {
                     for (left, right) in result.chunks_mut(size).zip(input.chunks(size)) {
@@ -132,6 +143,11 @@ pub fn noise(len: usize, rng: &mut Rng) -> Vec<u8> {
 #[inline]
 pub fn combine_byte(offset: usize, left: u8, right: u8) -> u8 {
     if offset == 0 { left ^ right } else { left.wrapping_add(right) }
+}
+
+/// Composes two maps `x -> factor * x + term` of bytes.
+pub fn compose([factor, term]: [u8; 2], right: [u8; 2]) -> [u8; 2] {
+    [factor.wrapping_mul(right[0]), factor.wrapping_mul(right[1]).wrapping_add(term)]
 }
 
 fn add<const N: usize>(result: &mut [u8], inputs: &[&[u8]], sum: impl Fn([u8; N], [u8; N]) -> [u8; N]) {

@@ -6,8 +6,8 @@
  * - An int32_t result is a status: negative for a failure, else TUTTI_OK or as documented.
  * - A pointer argument is valid for that call only, unless more is promised. Whoever allocates frees.
  * - Text is UTF-8 and ends in NUL. Sizes are in bytes.
- * - Within one version, structures only gain fields at their end, and both tables grow whenever
- *   anything does. So the `size` of the other side's table tells which fields it knows.
+ * - Within one version, structures only gain fields at their end, and the `size` of the other side's
+ *   table tells which fields it knows. New numbers come with a bit of `features`.
  */
 #ifndef TUTTI_PLUGIN_H
 #define TUTTI_PLUGIN_H
@@ -40,8 +40,13 @@ enum { TUTTI_CL, TUTTI_TL, TUTTI_MC, TUTTI_EC };
 enum {
     TUTTI_ALLGATHER, TUTTI_ALLGATHERV, TUTTI_ALLREDUCE, TUTTI_ALLTOALL, TUTTI_ALLTOALLV, TUTTI_BARRIER,
     TUTTI_BCAST, TUTTI_FANIN, TUTTI_FANOUT, TUTTI_GATHER, TUTTI_GATHERV, TUTTI_REDUCE,
-    TUTTI_REDUCE_SCATTER, TUTTI_REDUCE_SCATTERV, TUTTI_SCATTER, TUTTI_SCATTERV
+    TUTTI_REDUCE_SCATTER, TUTTI_REDUCE_SCATTERV, TUTTI_SCATTER, TUTTI_SCATTERV,
+    /* With TUTTI_FEATURE_SCANS. They combine in rank order, and rank 0 of an exscan has an empty output. */
+    TUTTI_SCAN, TUTTI_EXSCAN
 };
+
+/* What a component knows beyond the first release. It is shown nothing that it does not know. */
+enum { TUTTI_FEATURE_SCANS = 1 };
 
 enum {
     TUTTI_INT8, TUTTI_INT16, TUTTI_INT32, TUTTI_INT64, TUTTI_INT128,
@@ -358,6 +363,8 @@ typedef struct tutti_component {
     int32_t (*add_gate)(void *self, void *stream, uint32_t is_shut, uint64_t *gate);
     int32_t (*test_gate)(void *self, uint64_t gate); /* TUTTI_OK once the stream has come to it */
     void (*remove_gate)(void *self, uint64_t gate);
+
+    uint64_t features; /* a set of TUTTI_FEATURE_* */
 } tutti_component_t;
 
 /* Returns the table of the component that the file's name promises, such as "tl/mine", or NULL

@@ -58,7 +58,7 @@ fn facts() -> Vec<(String, i64)> {
         ($($name:ident),+) => { $(constant(&stringify!($name), table::$name.into());)+ };
     }
     constants!(OK, RUNNING, GENERIC, SETTING_TEXT, SETTING_FLAG, SETTING_NUMBER, SETTING_BYTES);
-    constants!(SETTING_CHOICE, SETTING_RANGED, SETTING_PIPELINE);
+    constants!(SETTING_CHOICE, SETTING_RANGED, SETTING_PIPELINE, FEATURE_SCANS);
     constant(&"PLUGIN_VERSION", table::VERSION.into());
     facts
 }

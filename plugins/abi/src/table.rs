@@ -9,6 +9,8 @@ pub const OK: i32 = 0;
 pub const RUNNING: i32 = 1;
 pub const GENERIC: u32 = 255;
 
+pub const FEATURE_SCANS: u32 = 1;
+
 pub const SETTING_TEXT: u32 = 0;
 pub const SETTING_FLAG: u32 = 1;
 pub const SETTING_NUMBER: u32 = 2;
@@ -159,6 +161,8 @@ structures! {
         add_gate: Option<unsafe extern "C" fn(Opaque, Opaque, u32, *mut u64) -> i32>,
         test_gate: Option<unsafe extern "C" fn(Opaque, u64) -> i32>,
         remove_gate: Option<unsafe extern "C" fn(Opaque, u64)>,
+
+        features: u64,
     }
 }
 
@@ -168,10 +172,16 @@ unsafe impl Sync for Component {}
 unsafe impl Send for Component {}
 
 impl Component {
+    /// Whether the component declares a `FEATURE_*`.
+    pub fn has(&self, feature: u32) -> bool {
+        self.features & u64::from(feature) != 0
+    }
+
     /// A table of this version with no entries.
     pub const EMPTY: Self = Self {
         version: VERSION,
         size: size_of::<Self>() as u32,
+        features: FEATURE_SCANS as u64,
         // SAFETY: every field is a number, a raw pointer or an optional function.
         ..unsafe { std::mem::zeroed() }
     };

@@ -35,9 +35,9 @@ const MULTI_RANK: Setting = Setting::new(
 )
 .foreign();
 
-/// A signal has no memory, and the host's TLs pass it on sooner.
+/// A signal has no memory, and the host's TLs pass it on sooner. NCCL has no scans.
 fn collectives() -> impl Iterator<Item = CollType> {
-    CollType::VARIANTS.iter().copied().filter(|kind| !kind.is_signal())
+    CollType::VARIANTS.iter().copied().filter(|kind| !kind.is_signal() && !kind.is_scan())
 }
 
 struct Layer;

@@ -2,7 +2,7 @@
 //!
 //! Small calls take one round, or few rounds on a team too large for every rank to poll every
 //! other. Larger ones share the work out, so that each byte is staged and reduced once. Every
-//! reduction here combines all inputs at once and in rank order. Where ranks outnumber cores, a
+//! reduction but a scan combines all inputs at once and in rank order. Where ranks outnumber cores, a
 //! round costs a trip through the scheduler, so the total work counts and not its spread.
 
 use strum::VariantArray;
@@ -58,6 +58,12 @@ fn switches(collective: CollType, shape: &TeamShape, can_pull: bool) -> Vec<Swit
         Scatter if is_wide => vec![(0, "knomial"), (ranks * 64, "linear"), single_copy(16 * KIB)],
         Scatter if !is_pair => vec![(0, "linear"), single_copy(32 * KIB)],
         Gather if is_wide => vec![(0, "knomial"), (ranks * 64, "linear")],
+        Scan | Exscan if is_pair => vec![(0, "linear")],
+        // A chain does the least work in all, and its hops overlap once there are several segments.
+        Scan | Exscan if is_crowded => vec![(0, "linear"), (128 * KIB / ranks, "ring")],
+        Scan | Exscan if ranks <= 4 => vec![(0, "linear"), (4 * SLOT, "ring")],
+        Scan | Exscan if !is_wide => vec![(0, "linear"), (KIB, "knomial"), (ranks * SLOT / 2, "ring")],
+        Scan | Exscan => vec![(0, "knomial"), (ranks * SLOT / 4, "ring")],
         Barrier if is_wide => vec![(0, "dissemination")],
         Barrier if ranks > 16 => vec![(0, "star")],
         Fanin | Fanout if is_wide => vec![(0, "knomial")],
@@ -77,7 +83,7 @@ pub fn pace(shape: &TeamShape, call: &Collective<'_>, is_pulling: bool) -> Pace 
         // Each turn on a core should get as much done as it can.
         _ if shape.crowded => (SLOT, 4),
         // Data flows one way, so the receiver idles until the first segment is staged.
-        Bcast | Reduce if call.bytes <= SLOT => (8 * KIB, 2),
+        Bcast | Reduce | Scan | Exscan if call.bytes <= SLOT => (8 * KIB, 2),
         // Waits for memory are uneven, and a longer lead rides them out.
         _ if shape.size == 2 && call.bytes > 8 * MIB => (SLOT, 4),
         _ => (SLOT, 2),

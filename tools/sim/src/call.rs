@@ -9,7 +9,7 @@ const ELEMENT: Scalar = Scalar::Float32;
 
 /// What the size of a vector must be a multiple of: an element, or one for each rank.
 pub fn granule(kind: CollType, ranks: u32) -> usize {
-    let is_whole = kind.is_signal() || matches!(kind, Allreduce | Bcast | Reduce);
+    let is_whole = kind.is_signal() || kind.is_vector();
     ELEMENT.size() * if is_whole { 1 } else { ranks as usize }
 }
 
@@ -37,7 +37,8 @@ impl Buffers {
         let (input, output) = match kind {
             Barrier | Fanin | Fanout => return Collective::new(kind),
             Bcast => (all[0], all[0]),
-            Allreduce | Alltoall | Alltoallv => (all[0], all[1]),
+            Exscan if rank == 0 => (all[0], Side::default()),
+            Allreduce | Alltoall | Alltoallv | Scan | Exscan => (all[0], all[1]),
             Reduce => (all[0], at_root(all[1])),
             Allgather | Allgatherv => (own[0], all[1]),
             Gather | Gatherv => (own[0], at_root(all[1])),

@@ -67,7 +67,7 @@ impl Lengths {
                 .collect()
         };
         let usual = match call.kind {
-            Allreduce | Bcast | Reduce => call.bytes as f64 / f64::from(program.blocks),
+            vector if vector.is_vector() => call.bytes as f64 / f64::from(program.blocks),
             ReduceScatter => call.bytes as f64,
             Alltoallv => call.input.extents.iter().map(|block| block.len).max().unwrap_or(0) as f64,
             Gatherv => call.input.span.len() as f64,

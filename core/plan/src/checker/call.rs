@@ -26,7 +26,7 @@ impl Call {
     pub(super) fn new(collective: CollType, size: Rank, root: Rank, cut: u32) -> Self {
         let blocks = match collective {
             Barrier | Fanin | Fanout => 0,
-            Allreduce | Bcast | Reduce => cut,
+            Allreduce | Bcast | Reduce | Scan | Exscan => cut,
             _ => size,
         };
         Self { collective, size, root, blocks }
@@ -45,7 +45,17 @@ impl Call {
         match self.collective {
             Gather | Gatherv | Reduce => rank == self.root,
             ReduceScatter | ReduceScatterv | Scatter | Scatterv => block == rank,
+            Exscan => rank > 0,
             _ => true,
+        }
+    }
+
+    /// The result of a reduction on `rank` holds the inputs of this many ranks, from rank 0 on.
+    pub(super) fn inputs_due(self, rank: Rank) -> u32 {
+        match self.collective {
+            Scan => rank + 1,
+            Exscan => rank,
+            _ => self.size,
         }
     }
 

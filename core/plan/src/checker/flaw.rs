@@ -28,10 +28,12 @@ pub enum Rule {
     Overlap,
     /// Each block of each output holds exactly the inputs that it should, once each.
     Result,
-    /// `is_final` marks just the reductions that hold every rank's input.
+    /// `is_final` marks just the reductions that hold every rank's input, and none in a scan.
     Final,
     /// All ranks of an allreduce combine the inputs in the same order and groups.
     Association,
+    /// A scan, or a reduction that must not commute its operands, combines the inputs in rank order.
+    Order,
     /// No rank leaves a barrier, fanin or fanout before those that it waits for have entered.
     Causality,
 }

@@ -94,7 +94,7 @@ impl<'a> Machine<'a> {
                     fail!(Result, "rank {rank} never writes block {block} of its output");
                 };
                 let is_right = if call.collective.reduces() {
-                    reductions.block(value) == block && reductions.inputs(value) == call.size
+                    reductions.block(value) == block && reductions.holds_first(value, call.inputs_due(rank))
                 } else {
                     let (rank, block) = call.origin(rank, block);
                     value == Value::Input { rank, block }
@@ -112,6 +112,18 @@ impl<'a> Machine<'a> {
                         .is_some_and(|first| reductions.alike(first, value));
                     ensure!(is_alike, Association, "ranks 0 and {rank} compute block {block} differently");
                 }
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks that every result has its operands in rank order, however they are grouped.
+    pub(super) fn check_order(&self) -> Result<(), Flaw> {
+        for (rank, process) in (0..).zip(&self.ranks) {
+            for block in (0..self.call.blocks).filter(|&block| self.call.has_output(rank, block)) {
+                let is_in_order =
+                    process.memory.output(block).and_then(|value| self.reductions.run(value)).is_some();
+                ensure!(is_in_order, Order, "rank {rank} combines block {block} out of rank order");
             }
         }
         Ok(())
@@ -222,7 +234,8 @@ impl<'a> Machine<'a> {
         let mut results = Vec::with_capacity(dst.len());
         for index in 0..dst.len() {
             let value = self.reductions.combine(operands.iter().map(|data| data[index].value).collect())?;
-            let is_complete = self.reductions.inputs(value) == self.call.size;
+            let is_complete =
+                self.reductions.inputs(value) == self.call.size && !self.call.collective.is_scan();
             ensure!(
                 is_final == is_complete,
                 Final,

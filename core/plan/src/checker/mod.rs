@@ -21,6 +21,26 @@ use crate::Plan;
 ///
 /// `plans` and `in_place` have one entry for each rank. `root` is 0 where there is none.
 pub fn check(collective: CollType, root: Rank, in_place: &[bool], plans: &[Plan]) -> Result<(), Flaw> {
+    let machine = prove(collective, root, in_place, plans)?;
+    if collective.is_scan() { machine.check_order() } else { Ok(()) }
+}
+
+/// Like [`check`], and holds any reduction to [`Rule::Order`], as a non-commutative operation needs.
+pub fn check_in_rank_order(
+    collective: CollType,
+    root: Rank,
+    in_place: &[bool],
+    plans: &[Plan],
+) -> Result<(), Flaw> {
+    prove(collective, root, in_place, plans)?.check_order()
+}
+
+fn prove<'a>(
+    collective: CollType,
+    root: Rank,
+    in_place: &[bool],
+    plans: &'a [Plan],
+) -> Result<Machine<'a>, Flaw> {
     let size = plans.len() as Rank;
     ensure!(root < size, Form, "root {root} is not among the {size} ranks");
     ensure!(in_place.len() == plans.len(), Form, "{} in-place flags for {size} ranks", in_place.len());
@@ -40,5 +60,6 @@ pub fn check(collective: CollType, root: Rank, in_place: &[bool], plans: &[Plan]
     let mut machine = Machine::new(Call::new(collective, size, root, blocks), in_place, plans);
     machine.run()?;
     machine.check_outputs()?;
-    machine.check_causality()
+    machine.check_causality()?;
+    Ok(machine)
 }

@@ -1,5 +1,7 @@
 //! The symbols that stand for data.
 
+use std::ops::Range;
+
 use tutti_component::Rank;
 
 use super::flaw::{Flaw, ensure};
@@ -41,6 +43,8 @@ struct Reduction {
     block: u32,
     ranks: RankSet,
     operands: Vec<Value>,
+    /// Its ranks, if they are consecutive and were combined in rank order.
+    run: Option<Range<Rank>>,
 }
 
 /// Every reduction made so far, on any rank.
@@ -68,7 +72,11 @@ impl Reductions {
         }
         let inputs: u32 = operands.iter().map(|&operand| self.inputs(operand)).sum();
         ensure!(inputs == ranks.len(), Result, "counts an input of block {block} twice");
-        self.made.push(Reduction { block, ranks, operands });
+        let extend = |left: Range<Rank>, &operand: &Value| {
+            self.run(operand).filter(|right| right.start == left.end).map(|right| left.start..right.end)
+        };
+        let run = self.run(operands[0]).and_then(|first| operands[1..].iter().try_fold(first, extend));
+        self.made.push(Reduction { block, ranks, operands, run });
         Ok(Value::Reduced(self.made.len() as u32 - 1))
     }
 
@@ -84,6 +92,25 @@ impl Reductions {
         match value {
             Value::Input { .. } => 1,
             Value::Reduced(index) => self.made[index as usize].ranks.len(),
+        }
+    }
+
+    /// Whether `value` holds the inputs of ranks `0..count` and no others.
+    pub(super) fn holds_first(&self, value: Value, count: u32) -> bool {
+        match value {
+            Value::Input { rank, .. } => rank == 0 && count == 1,
+            Value::Reduced(index) => {
+                let ranks = &self.made[index as usize].ranks;
+                ranks.len() == count && (count == self.size || (0..count).all(|rank| ranks.contains(rank)))
+            }
+        }
+    }
+
+    /// The ranks in `value`, if they are consecutive and were combined in rank order.
+    pub(super) fn run(&self, value: Value) -> Option<Range<Rank>> {
+        match value {
+            Value::Input { rank, .. } => Some(rank..rank + 1),
+            Value::Reduced(index) => self.made[index as usize].run.clone(),
         }
     }
 

@@ -1,4 +1,4 @@
-//! The sixteen collectives.
+//! The collectives.
 
 use tutti_component::{CollType, ReduceOp};
 
@@ -53,6 +53,26 @@ impl Team {
         root: usize,
     ) -> Call<'_, T, I, O> {
         Terms { op, root, ..Terms::new(self, CollType::Reduce) }.on(input, output)
+    }
+
+    /// Combines the inputs of ranks 0 to *r*, in that order, into rank *r*'s output. `Avg` is refused.
+    pub fn scan<T: Element, I: Input<T>, O: AsMut<[T]>>(
+        &self,
+        input: I,
+        output: O,
+        op: ReduceOp,
+    ) -> Call<'_, T, I, O> {
+        Terms { op, ..Terms::new(self, CollType::Scan) }.on(input, output)
+    }
+
+    /// [`scan`](Self::scan) without the rank's own input. Rank 0's output is left as it is.
+    pub fn exscan<T: Element, I: Input<T>, O: AsMut<[T]>>(
+        &self,
+        input: I,
+        output: O,
+        op: ReduceOp,
+    ) -> Call<'_, T, I, O> {
+        Terms { op, ..Terms::new(self, CollType::Exscan) }.on(input, output)
     }
 
     /// Combines block *r* of all inputs into rank *r*'s output. In place, the other blocks are

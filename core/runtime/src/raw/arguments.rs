@@ -73,6 +73,9 @@ pub struct Blocks<'a> {
 
 /// A call as a client describes it, with UCC's meanings. Only valid fields are asked for.
 ///
+/// A scan is described like an allreduce. Rank 0 of an exscan has no output: its `Dst` is asked for
+/// only in place, as its input, and is never written.
+///
 /// # Safety
 /// From each post of the request until that run ends, the memory described must be valid, nothing
 /// else may write it, and nothing else may read what the collective writes.
@@ -85,6 +88,11 @@ pub unsafe trait Arguments {
     fn root(&self) -> u64;
     /// The operation of a reduction on a predefined type.
     fn op(&self) -> Result<ReduceOp>;
+    /// Whether the operands of a reduction on a generic type may change places. If not, the inputs
+    /// are combined in rank order. It must be equal on all ranks.
+    fn is_commutative(&self) -> bool {
+        true
+    }
     /// A contiguous side.
     fn buffer(&self, which: Which) -> Result<Buffer>;
     /// A contiguous side as its address, count, and one word for its datatype and memory type; or
@@ -156,7 +164,12 @@ pub(super) fn check<'a, A: Arguments>(
             (call.output, output_type) = reader.contiguous(Dst)?;
             input_type = output_type;
         }
-        Allreduce | Reduce | Alltoall | Alltoallv => {
+        Exscan if rank == 0 => {
+            (call.input, input_type) = reader.contiguous(if call.in_place { Dst } else { Src })?;
+            output_type = input_type;
+            call.in_place = false;
+        }
+        Allreduce | Reduce | Scan | Exscan | Alltoall | Alltoallv => {
             (call.output, output_type) = match kind {
                 Alltoall => reader.divisible(Dst)?,
                 Alltoallv => reader.ragged(Dst, true, dst_extents)?,
@@ -260,6 +273,7 @@ fn operation(arguments: &impl Arguments, input: Datatype, output: Datatype) -> R
     }
     match output {
         Datatype::Scalar(scalar) => match arguments.op()? {
+            ReduceOp::Avg if arguments.kind().is_scan() => bail!(NotSupported, "a scan has no operation avg"),
             op if scalar.supports(op) => Ok(op),
             op => bail!(NotSupported, "operation {op} is not defined on datatype {scalar}"),
         },

@@ -16,7 +16,7 @@ use super::memo::MemoKey;
 use super::scheduler::Scheduler;
 use super::tasks::{Phase, Route, Task};
 use super::teams::{TeamState, Teams};
-use super::transports::{Transports, declines};
+use super::transports::{Order, Transports, declines};
 use super::{ActiveSet, Arguments, Options, Request, mix};
 use crate::log::COLL_TRACE;
 use crate::registry::Entry;
@@ -102,7 +102,10 @@ impl Scheduler {
         let call = arguments::check(arguments, seat, &self.devices, &mut self.extents)?;
         let mut id = self.tasks.next();
         let is_empty = call.bytes == 0 && !kind.is_signal() && !kind.has_private_counts();
+        let is_generic = kind.reduces() && call.datatype.scalar().is_none();
+        let order = if is_generic && !arguments.is_commutative() { Order::ByRank } else { Order::Any };
         let contenders = match self.has_device
+            && order == Order::Any
             && !is_empty
             && (self.may_mix_memory || call.memory() != MemoryType::Host)
         {
@@ -125,7 +128,7 @@ impl Scheduler {
         let route = if is_empty {
             Route::Empty
         } else {
-            route(&mut self.layers, &mut self.transports, &mut self.teams, team, id, &call, trace)?
+            route(&mut self.layers, &mut self.transports, &mut self.teams, (team, id), &call, order, trace)?
         };
         let mut is_reusable = call.bytes <= MEMO_BYTES
             && call.memory() == MemoryType::Host
@@ -213,9 +216,9 @@ fn route(
     layers: &mut [OpenLayer],
     transports: &mut Transports,
     teams: &mut Teams,
-    team: TeamId,
-    id: TaskId,
+    (team, id): (TeamId, TaskId),
     call: &Collective<'_>,
+    order: Order,
     trace: Level,
 ) -> Result<Route> {
     for position in 0.. {
@@ -229,9 +232,14 @@ fn route(
         let (slot, algorithm) = (state.group.layers[candidate.component as usize].slot, candidate.algorithm);
         let cl = &mut layers[slot];
         let routed = match cl.composer.init(id, team, algorithm, call, teams) {
-            Ok(Schedule::Whole) => transports.init(teams, team, id, call).map(|choice| {
+            Ok(Schedule::Whole) => transports.init_in_order(teams, team, id, call, order).map(|choice| {
                 (Route::Transport(choice.slot), transports.open[choice.slot].entry, choice.algorithm)
             }),
+            // Stages group the ranks by where they run, not by their numbers.
+            Ok(Schedule::Staged(_)) if order == Order::ByRank => {
+                cl.composer.finalize(id);
+                continue;
+            }
             Ok(Schedule::Staged(graph)) => GraphRun::new(slot, graph)
                 .map(|run| (Route::Graph(Box::new(run)), cl.entry, algorithm))
                 .inspect_err(|_| cl.composer.finalize(id)),

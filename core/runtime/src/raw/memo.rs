@@ -25,7 +25,9 @@ impl MemoKey {
         let (has_src, has_dst) = match kind {
             Barrier | Fanin | Fanout => (false, false),
             Bcast => (true, false),
-            Allreduce | Allgather | Alltoall | ReduceScatter => (is_apart, true),
+            Allreduce | Allgather | Alltoall | ReduceScatter | Scan => (is_apart, true),
+            // An unrooted call has root 0, which is the rank that has no output here.
+            Exscan => (is_apart, !is_apart || !is_root),
             Reduce | Gather => (is_apart || !is_root, is_root),
             Scatter => (is_root, is_apart || !is_root),
             Allgatherv | Alltoallv | Gatherv | Scatterv | ReduceScatterv => return None,

@@ -10,6 +10,7 @@ use super::meeting::Contenders;
 use super::tasks::Route;
 use super::teams::Teams;
 use crate::registry::Entry;
+use crate::select::keep_rank_order;
 
 /// A team remembers which TLs know it in one word.
 pub(super) const MAX_TRANSPORTS: usize = 64;
@@ -27,6 +28,14 @@ impl OpenTransport {
     pub fn new(entry: &'static Entry, transport: Box<dyn Transport>) -> Self {
         Self { entry, running: 0, meets: transport.board_len(CollType::Allreduce, 2) > 0, transport }
     }
+}
+
+/// The order in which a reduction must combine its inputs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Order {
+    Any,
+    /// The operation is not commutative.
+    ByRank,
 }
 
 /// The TL and algorithm that took a call.
@@ -87,9 +96,34 @@ impl Transports {
         task: TaskId,
         call: &Collective<'_>,
     ) -> Result<Choice> {
+        self.init_in_order(teams, team, task, call, Order::Any)
+    }
+
+    /// Like `init`, with only the algorithms that keep `order`.
+    #[inline]
+    pub fn init_in_order(
+        &mut self,
+        teams: &mut Teams,
+        team: TeamId,
+        task: TaskId,
+        call: &Collective<'_>,
+        order: Order,
+    ) -> Result<Choice> {
         let mut passed_over = None;
         for position in 0.. {
-            let Some(choice) = Self::candidate(teams, team, call, call.memory(), position) else { break };
+            let Some(mut choice) = Self::candidate(teams, team, call, call.memory(), position) else { break };
+            // Every algorithm of a scan keeps rank order.
+            if order == Order::ByRank
+                && !call.kind.is_scan()
+                && !keep_rank_order(
+                    self.open[choice.slot].entry,
+                    &teams[team].shape,
+                    call.kind,
+                    &mut choice.algorithm,
+                )
+            {
+                continue;
+            }
             if self.open[choice.slot].meets {
                 passed_over = Some(self.open[choice.slot].entry);
             } else if self.offer(teams, team, task, choice, call)? {

@@ -19,6 +19,7 @@ pub use self::explain::{Bid, Choice, Explanation, Rival};
 pub use self::map::{Candidate, ScoreMap};
 pub use self::paces::is_paced;
 pub(crate) use self::paces::{PACES, paces};
+pub(crate) use self::reproducible::keep_rank_order;
 pub use self::rows::flaw;
 pub(crate) use self::rows::spells_out;
 use crate::registry::Entry;

@@ -1,4 +1,4 @@
-//! The algorithms that `UCC_REPRODUCIBLE` allows.
+//! The algorithms that `UCC_REPRODUCIBLE` and non-commutative operations allow.
 
 use tutti_component::{AlgorithmId, CollType, Kind, TeamShape};
 
@@ -9,7 +9,7 @@ const IN_RANK_ORDER: [&str; 5] = ["two_shot", "linear", "one_shot", "star", "gat
 
 /// Replaces an algorithm whose rounding depends on more than the inputs, and says whether the
 /// component has one that does not.
-pub(super) fn keep_rank_order(
+pub(crate) fn keep_rank_order(
     entry: &Entry,
     shape: &TeamShape,
     collective: CollType,

@@ -22,23 +22,25 @@ pub type Words = [AtomicU64; WORDS];
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signature {
     bytes: u64,
-    /// From the lowest bit: collective 4, operation 4, datatype 5, root 31.
+    /// From the lowest bit: collective 5, operation 4, datatype 5, root 31.
     rest: u64,
 }
 
 impl Signature {
-    const BITS: u32 = 44;
+    const BITS: u32 = 45;
+    /// Where an entry's state starts, after the signature and the round.
+    const STATE_AT: u32 = Self::BITS + 16;
     const GENERIC: u64 = 31;
 
     #[inline]
     pub fn of(call: &Collective<'_>) -> Self {
         let datatype = call.datatype.scalar().map_or(Self::GENERIC, |scalar| scalar as u64);
-        let rest = call.kind as u64 | (call.op as u64) << 4 | datatype << 8 | u64::from(call.root) << 13;
+        let rest = call.kind as u64 | (call.op as u64) << 5 | datatype << 9 | u64::from(call.root) << 14;
         Self { bytes: call.bytes as u64, rest }
     }
 
     pub fn kind(&self) -> CollType {
-        CollType::from_repr(self.rest as u8 & 15).expect("there are 16 collectives")
+        CollType::from_repr(self.rest as u8 & 31).expect("it was made from a collective")
     }
 
     /// One word that differs where signatures do, nearly always.
@@ -50,10 +52,10 @@ impl Signature {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let scalar = Scalar::from_repr((self.rest >> 8) as u8 & 31);
+        let scalar = Scalar::from_repr((self.rest >> 9) as u8 & 31);
         let call = Collective {
-            op: ReduceOp::from_repr(self.rest as u8 >> 4).unwrap_or(ReduceOp::Sum),
-            root: (self.rest >> 13) as u32,
+            op: ReduceOp::from_repr((self.rest >> 5) as u8 & 15).unwrap_or(ReduceOp::Sum),
+            root: (self.rest >> 14) as u32,
             bytes: self.bytes as usize,
             datatype: scalar.map_or(tutti_component::Datatype::Generic { size: 0, reduce: None }, Into::into),
             ..Collective::new(self.kind())
@@ -115,7 +117,7 @@ impl<W: std::ops::Deref<Target = Words>> Journal<W> {
     pub fn end(&mut self, position: u64, state: State) {
         if self.posted - position <= ENTRIES as u64 {
             let last = &entry(&self.words, position)[3];
-            last.store(last.load(Relaxed) | (state as u64) << 60, Relaxed);
+            last.store(last.load(Relaxed) | (state as u64) << Signature::STATE_AT, Relaxed);
         }
         self.running -= 1;
         self.words[RUNNING].store(self.running, Relaxed);
@@ -168,7 +170,7 @@ impl History {
             Record {
                 name,
                 signature,
-                state: State::from_repr((last >> 60) as u8).unwrap_or(State::Failed),
+                state: State::from_repr((last >> Signature::STATE_AT) as u8).unwrap_or(State::Failed),
                 covers: 0,
             }
         };

@@ -29,7 +29,7 @@ pub fn forced_sets(subject: &Subject) -> impl Iterator<Item = Vec<AlgorithmInfo>
 
 pub fn trials(subject: &'static Subject) -> Vec<Trial> {
     let mut trials = Vec::new();
-    // One job forces a whole set, and so serves up to 16 tests.
+    // One job forces a whole set, and so serves a test of each collective.
     for forced in forced_sets(subject) {
         let setup = subject.setup().force(forced.clone());
         let setups = [setup.clone(), device::attach(setup.segment(SMALL_SEGMENT))];
@@ -148,7 +148,7 @@ fn with_usual_segments(kind: CollType, ranks: usize, rng: &mut Rng) -> Lesson {
 
 fn with_small_segments(kind: CollType, ranks: usize, rng: &mut Rng) -> Lesson {
     // A vector may be cut into a block for each rank before it is cut into segments.
-    let is_vector = matches!(kind, CollType::Allreduce | CollType::Bcast | CollType::Reduce);
+    let is_vector = kind.is_vector() && !kind.is_scan();
     let whole = SMALL_SEGMENT * if is_vector { ranks } else { 1 };
     let sizes = [SMALL_SEGMENT + 1, 8 * whole, 8 * whole + 8, 19 * whole + 24];
     let mut together = sweep(kind, ranks, &sizes, 3 * whole + 8, rng);

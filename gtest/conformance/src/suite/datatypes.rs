@@ -5,7 +5,7 @@ use strum::VariantArray;
 use tutti_component::CollType::{self, *};
 use tutti_component::{ReduceOp, Scalar};
 
-use super::algorithms::{Lesson, on_every_team};
+use super::algorithms::{Lesson, forced_sets, on_every_team};
 use super::{any_case, kinds};
 use crate::case::Case;
 use crate::exercise::Exercise;
@@ -26,6 +26,7 @@ pub fn every_type_and_operation(subject: &Subject, rng: &mut Rng) {
             for &op in ReduceOp::VARIANTS.iter().filter(|&&op| scalar.supports(op)) {
                 cases.extend(REDUCTIONS.map(|kind| any_case(kind, ranks, 0, rng).of(19, scalar, op)));
                 if ranks == 3 {
+                    cases.extend([Scan, Exscan].map(|kind| any_case(kind, ranks, 0, rng).of(19, scalar, op)));
                     let count = (40 << 10) / scalar.size() + 1;
                     cases.push(any_case(Allreduce, ranks, 0, rng).of(count, scalar, op));
                 }
@@ -84,6 +85,23 @@ pub fn generic_types(subject: &Subject, rng: &mut Rng) {
             kinds().flat_map(|kind| shapes.map(|(count, size)| generic(kind, ranks, count, size, rng)));
         together(cases.collect())
     });
+}
+
+/// The defaults and the forced algorithms include those that reorder operands.
+pub fn non_commutative_operations_keep_rank_order(subject: &Subject, rng: &mut Rng) {
+    let forced = forced_sets(subject).take(2).map(|forced| subject.setup().force(forced));
+    for setup in forced.chain([subject.setup()]) {
+        on_every_team(setup, rng, |ranks, rng| {
+            let mut cases = Vec::new();
+            for kind in kinds().filter(|kind| kind.reduces()) {
+                let large = if kind.is_vector() { 150_000 } else { 40_000 } / ranks;
+                cases.extend(
+                    [9, large].map(|n| any_case(kind, ranks, 0, rng).of(n, Element::Affine, ReduceOp::Sum)),
+                );
+            }
+            together(cases)
+        });
+    }
 }
 
 pub fn elements_larger_than_a_segment(subject: &Subject, rng: &mut Rng) {

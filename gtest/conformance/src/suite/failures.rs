@@ -106,8 +106,8 @@ fn mismatch(setup: Setup, counts: &[[usize; 2]], rng: &mut Rng) {
                 assert_eq!(error.status(), InvalidParam, "{error}, in {live}");
             }
             let Case { kind, root, .. } = exercises[0].case;
-            let only_sends =
-                kind.is_rooted() && (rank.index == root) == matches!(kind, Bcast | Scatter | Scatterv);
+            let only_sends = kind.is_scan() && rank.index == 0
+                || kind.is_rooted() && (rank.index == root) == matches!(kind, Bcast | Scatter | Scatterv);
             assert!(outcome.is_err() || only_sends, "{live} succeeded");
             live.check_bounds();
             rank.run(team, &afterwards);

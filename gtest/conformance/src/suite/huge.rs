@@ -77,7 +77,15 @@ pub fn counts_above_4_gib(subject: &Subject, rng: &mut Rng) {
     Job::start(subject.setup().set("UCC_CROWDED", "n"), 2).run(|rank| {
         let (team, mut src, mut dst) = (rank.world(), Folded::new(), Folded::new());
         let run = |kind, sides| {
-            let call = Call { kind, in_place: false, root: 1, op: ReduceOp::Sum, sides, moves_data: true };
+            let call = Call {
+                kind,
+                in_place: false,
+                root: 1,
+                op: ReduceOp::Sum,
+                is_commutative: true,
+                sides,
+                moves_data: true,
+            };
             let request = rank.try_init(team, &call, &Options::default()).unwrap();
             request.post().unwrap();
             contexts[rank.index].get_or_init(|| rank.context);

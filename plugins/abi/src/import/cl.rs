@@ -165,7 +165,8 @@ fn check_stage(call: &Collective<'_>, rank: Rank, size: Rank) -> Result<()> {
     let own = |side: &tutti_component::Side| side.extents.get(rank as usize).map(|extent| extent.len);
     let lengths = match kind {
         Barrier | Fanin | Fanout | Alltoallv => [None, None],
-        Allreduce | Alltoall | Bcast => [whole, whole],
+        Allreduce | Alltoall | Bcast | Scan => [whole, whole],
+        Exscan => [whole, (rank > 0).then_some(*bytes)],
         Reduce => [whole, at_root],
         Allgather => [block, whole],
         Gather => [block, at_root],

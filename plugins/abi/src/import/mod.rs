@@ -9,9 +9,9 @@ use std::{fmt, ptr};
 
 use strum::EnumCount;
 use tutti_component::{
-    Capabilities, CollectiveLayer, Component, Composer, ExecutionComponent, Executor, Kind, Manifest, Memory,
-    MemoryComponent, MemoryType, Offer, Result, Settings, Setup, Status, TeamShape, Transport,
-    TransportLayer, bail,
+    Capabilities, CollType, CollectiveLayer, Component, Composer, ExecutionComponent, Executor, Kind,
+    Manifest, Memory, MemoryComponent, MemoryType, Offer, Result, Settings, Setup, Status, TeamShape,
+    Transport, TransportLayer, bail,
 };
 
 use crate::export::device::Loan;
@@ -46,7 +46,7 @@ unsafe fn read_table(theirs: *const table::Component) -> Result<(table::Componen
     } else if size == 0 || !(size as usize).is_multiple_of(align_of::<table::Component>()) {
         bail!(InvalidParam, "its table claims a size of {size} bytes, which no table has");
     }
-    let mut table = table::Component::EMPTY;
+    let mut table = table::Component { features: 0, ..table::Component::EMPTY };
     let known = size_of_val(&table).min(size as usize);
     // SAFETY: both have `known` bytes, which end between fields, and any bits are a valid table.
     unsafe { ptr::copy_nonoverlapping(theirs.cast::<u8>(), (&raw mut table).cast(), known) };
@@ -169,7 +169,8 @@ impl Plugin {
             offers(self.table.data, &shape, capabilities, values.as_ptr(), push, (&raw mut list).cast())
         });
         // A later release may know more collectives than this one.
-        list.retain(|offer| crate::call::collective(offer.collective).is_ok());
+        let is_known = |kind: CollType| !kind.is_scan() || self.table.has(table::FEATURE_SCANS);
+        list.retain(|offer| crate::call::collective(offer.collective).is_ok_and(is_known));
         let read = |()| list.iter().map(|offer| offer.read(&self.manifest.algorithms)).collect();
         host::done(status).and_then(read).unwrap_or_else(|error| {
             if error.status() != Status::NotSupported {

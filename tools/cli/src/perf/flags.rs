@@ -276,7 +276,8 @@ impl Flags {
         };
         let mut cases = Vec::new();
         for number in self.datatype.iter().filter(is_wanted) {
-            let ops = self.op.iter().filter(|&&op| number.scalar.supports(op)).map(|&op| Some(op));
+            let is_defined = |op| number.scalar.supports(op) && !(kind.is_scan() && op == ReduceOp::Avg);
+            let ops = self.op.iter().filter(|&&op| is_defined(op)).map(|&op| Some(op));
             for op in if kind.reduces() { ops.collect() } else { vec![None] } {
                 for (&root, bytes) in
                     roots.iter().flat_map(|root| self.sizes().map(move |bytes| (root, bytes)))
@@ -288,7 +289,7 @@ impl Flags {
             }
         }
         if cases.is_empty() {
-            bail!("operation {} is not defined on {}", self.op[0], self.datatype[0].name);
+            bail!("operation {} is not defined on {} in {kind}", self.op[0], self.datatype[0].name);
         }
         let rows = self.run_cycles.saturating_mul(cases.len() as u64);
         ensure!(rows <= MAX_ROWS as u64, "that makes over {MAX_ROWS} rows; lower -N, or use -N 0");

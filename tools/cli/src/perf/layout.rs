@@ -37,7 +37,7 @@ impl Test {
     }
 
     fn is_one_block(self) -> bool {
-        matches!(self, Self::Collective(Allreduce | Reduce | Bcast) | Self::SendRecv)
+        self.kind().is_vector() || self == Self::SendRecv
     }
 
     /// The blocks in the whole vector.
@@ -64,7 +64,7 @@ impl Test {
         let others = (ranks - 1) as f64 / ranks as f64;
         match self {
             Self::Collective(Allreduce) => [1.0, 2.0 * others],
-            Self::Collective(Bcast | Reduce) | Self::SendRecv => [1.0, 1.0],
+            Self::Collective(Bcast | Reduce | Scan | Exscan) | Self::SendRecv => [1.0, 1.0],
             Self::Collective(_) => [1.0, others],
             Self::Hypercube => [others, others],
         }
@@ -104,6 +104,7 @@ impl Layout {
         let is_root = rank == root;
         let of = |rank, index| Block { source: Source::Rank(rank), index };
         let reduced = |index| vec![Block { source: Source::Reduced, index }];
+        let prefix = |ranks| vec![Block { source: Source::Prefix(ranks), index: 0 }];
         let own = |blocks| (0..blocks).map(|index| of(rank, index)).collect();
         let from_each = |index| (0..ranks).map(|rank| of(rank, index)).collect();
         let (input, output, input_at, output_at) = match test.kind() {
@@ -113,6 +114,9 @@ impl Layout {
             Allreduce | Reduce if is_root => (own(1), reduced(0), 0, 0),
             Allgather | Allgatherv | Gather | Gatherv if is_root => (own(1), from_each(0), rank, 0),
             Allreduce | Reduce | Allgather | Allgatherv | Gather | Gatherv => (own(1), vec![], 0, 0),
+            Scan => (own(1), prefix(rank + 1), 0, 0),
+            Exscan if rank == 0 => (own(1), vec![], 0, 0),
+            Exscan => (own(1), prefix(rank), 0, 0),
             Scatter | Scatterv if is_root => (own(ranks), vec![of(root, rank)], 0, rank),
             Scatter | Scatterv => (vec![], vec![of(root, rank)], 0, 0),
             ReduceScatter | ReduceScatterv => (own(ranks), reduced(rank), 0, rank),

@@ -85,7 +85,10 @@ fn collective(text: &str) -> Result<CollType, String> {
         "memcpy" | "reducedt" | "reducedt_strided" => {
             Err("it times UCC's private executor, and is no collective".into())
         }
-        _ => words::collective(text),
+        _ => match words::collective(text)? {
+            kind if kind.is_scan() => Err("UCC has no scans; `tutti perf` times them".into()),
+            kind => Ok(kind),
+        },
     }
 }
 

@@ -14,6 +14,8 @@ pub enum Source {
     Rank(usize),
     /// Those of all ranks, combined.
     Reduced,
+    /// Those of this many ranks from rank 0 on, combined.
+    Prefix(usize),
 }
 
 /// One period of each rank's input, and of their reduction.
@@ -21,22 +23,29 @@ pub struct Pattern {
     width: usize,
     inputs: Vec<Vec<u8>>,
     reduced: Vec<u8>,
+    /// By the last rank in the prefix.
+    prefixes: Vec<Vec<u8>>,
 }
 
 impl Pattern {
     /// The pattern for a reduction, or with no `op` for data that only moves.
     pub fn new(number: &Number, op: Option<ReduceOp>, ranks: usize) -> Self {
-        let mut pattern =
-            Self { width: number.scalar.size(), inputs: vec![Vec::new(); ranks], reduced: Vec::new() };
+        let mut pattern = Self {
+            width: number.scalar.size(),
+            inputs: vec![Vec::new(); ranks],
+            reduced: Vec::new(),
+            prefixes: vec![Vec::new(); ranks],
+        };
         let mut random = Rng::with_seed(PERIOD as u64);
         let op = op.unwrap_or(Max);
         for index in 0..PERIOD {
-            let values = pattern.inputs.iter_mut().enumerate().map(|(rank, input)| {
+            let mut total = 0;
+            for (rank, (input, prefix)) in pattern.inputs.iter_mut().zip(&mut pattern.prefixes).enumerate() {
                 let value = draw(number, op, (rank + index) % ranks, ranks, &mut random);
                 (number.push)(value, 1, input);
-                value
-            });
-            let total = values.reduce(|left, right| combine(op, left, right)).unwrap_or(0);
+                total = if rank == 0 { value } else { combine(op, total, value) };
+                (number.push)(total, 1, prefix);
+            }
             (number.push)(total, if op == Avg { ranks as u32 } else { 1 }, &mut pattern.reduced);
         }
         pattern
@@ -52,6 +61,7 @@ impl Pattern {
         let mut period = match source {
             Source::Rank(rank) => self.inputs[rank].clone(),
             Source::Reduced => self.reduced.clone(),
+            Source::Prefix(ranks) => self.prefixes[ranks - 1].clone(),
         };
         period.rotate_left(first % PERIOD * self.width);
         period

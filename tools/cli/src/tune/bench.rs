@@ -267,6 +267,8 @@ fn call(
         CollType::Reduce => team.reduce(input, output, sum, 0).run(),
         CollType::ReduceScatter => team.reduce_scatter(input, &mut output[..block], sum).run(),
         CollType::ReduceScatterv => team.reduce_scatterv(input, counts, &mut output[..block], sum).run(),
+        CollType::Scan => team.scan(input, output, sum).run(),
+        CollType::Exscan => team.exscan(input, output, sum).run(),
         CollType::Scatter => team.scatter(input, &mut output[..block], 0).run(),
         CollType::Alltoallv | CollType::Gatherv | CollType::Scatterv => {
             unreachable!("the flags refuse {kind}")
