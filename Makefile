@@ -45,9 +45,10 @@ plugins:
 	$(CARGO) build --release --locked -p tutti-bundle
 	$(call name_plugins,$$target/release/libbundle.so,$$target/plugins,builtin extra)
 
-# Status 3 means that nothing here can fetch Open MPI or PyTorch. The tests that need it then skip, and say so.
+# Status 3 means that nothing here can fetch an MPI or PyTorch. The tests that need it then skip, and say so.
 test:
 	tools/mpi-bench/fetch-peer openmpi >/dev/null || test $$? = 3
+	tools/mpi-bench/fetch-peer mpich >/dev/null || test $$? = 3
 	plugins/pytorch/tests/fetch-torch >/dev/null || test $$? = 3
 	$(CARGO) test --workspace --locked --no-fail-fast
 

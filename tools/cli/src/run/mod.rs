@@ -43,10 +43,10 @@ pub struct Flags {
     /// How long ranks may go on after one has failed, or after a signal.
     #[arg(long, value_name = "SECONDS", default_value = GRACE, value_parser = seconds)]
     grace: Duration,
-    /// PROGRAM is Open MPI's launcher: make its job use Tutti, and say so if it did not.
+    /// PROGRAM is an MPI launcher: make its job use Tutti, and say so if it did not.
     #[arg(long, conflicts_with_all = ["ranks", "no_bind", "keep_going", "grace"])]
     mpi: bool,
-    /// Tutti's libucc.so.1, if it is not installed beside this command.
+    /// The libucc.so.1 of the tree to use, if not this command's. libtutti_mpi.so lies beside it.
     #[arg(long, value_name = "FILE", conflicts_with = "ranks")]
     libucc: Option<PathBuf>,
     /// The program and its arguments.
