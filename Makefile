@@ -39,7 +39,7 @@ endef
 
 # Without the default features, the library and the command link only the host path, and the bundle the rest.
 build:
-	$(CARGO) build --release --locked --no-default-features -p tutti-capi -p tutti-cli -p tutti-bundle -p tutti-nccl-tuner
+	$(CARGO) build --release --locked --no-default-features -p tutti-capi -p tutti-cli -p tutti-mpi -p tutti-bundle -p tutti-nccl-tuner
 
 plugins:
 	$(CARGO) build --release --locked -p tutti-bundle
@@ -47,8 +47,7 @@ plugins:
 
 # Status 3 means that nothing here can fetch an MPI or PyTorch. The tests that need it then skip, and say so.
 test:
-	tools/mpi-bench/fetch-peer openmpi >/dev/null || test $$? = 3
-	tools/mpi-bench/fetch-peer mpich >/dev/null || test $$? = 3
+	for name in openmpi mpich intelmpi mpi4py; do tools/mpi-bench/fetch-peer $$name >/dev/null || test $$? = 3 || exit; done
 	plugins/pytorch/tests/fetch-torch >/dev/null || test $$? = 3
 	$(CARGO) test --workspace --locked --no-fail-fast
 
@@ -60,6 +59,7 @@ install: $(if $(FROM),,build)
 	for name in $(NCCL_TESTS); do ln -sf ../../bin/tutti "$$tree/libexec/nccl-tests/$${name}_perf" || exit; done
 	install -D "$$built/libucc.so" "$$tree/lib/libucc.so.1"
 	ln -sf libucc.so.1 "$$tree/lib/libucc.so"
+	install -D "$$built/libtutti_mpi.so" "$$tree/lib/libtutti_mpi.so"
 	install -D "$$built/libnccl_tuner_tutti.so" "$$tree/lib/libnccl-tuner-tutti.so"
 	$(call name_plugins,$$built/libbundle.so,$$tree/lib/tutti,extra)
 	install -D -m 644 -t "$$tree/include" core/capi/include/tutti.h plugins/abi/include/tutti_plugin.h

@@ -134,7 +134,14 @@ impl Team {
     /// The TLs that all of its ranks have.
     pub fn transports(&self) -> Result<Vec<&'static Entry>> {
         self.context.with(|core| {
-            Ok(core.teams.check(self.id, self.incarnation)?.group.transports.iter().map(|tl| tl.entry).collect())
+            Ok(core
+                .teams
+                .check(self.id, self.incarnation)?
+                .group
+                .transports
+                .iter()
+                .map(|tl| tl.entry)
+                .collect())
         })
     }
 

@@ -1,0 +1,150 @@
+//! The MPI's own collectives, for set-up and for the stages between hosts.
+
+use std::ffi::c_int;
+use std::sync::OnceLock;
+
+use tutti_component::{CollType, Collective, Result, Scalar, bail, error};
+
+use crate::{Category, Code, Comm, Mpi, OPERATIONS, Operation, OwnedComm, TYPES, Type};
+
+/// A running `MPI_Iallgather` of bytes. Dropping it unfinished leaks its buffers, which the MPI still has.
+pub struct Allgather {
+    mpi: &'static Mpi,
+    request: usize,
+    buffers: Option<[Vec<u8>; 2]>,
+}
+
+impl Allgather {
+    /// Starts it. `contribution` has the same length on every rank.
+    pub fn start(mpi: &'static Mpi, comm: Comm, contribution: Vec<u8>) -> Result<Self> {
+        let len = count(contribution.len())?;
+        let mut all = vec![0; contribution.len() * mpi.size(comm).map_err(failed)? as usize];
+        let byte = mpi.type_of(Scalar::Uint8)?;
+        let mut request = 0usize;
+        // SAFETY: the buffers have these lengths, and stay where they are until the request completes.
+        unsafe {
+            call!(
+                mpi.functions.Iallgather,
+                contribution.as_ptr(),
+                len,
+                byte,
+                all.as_mut_ptr(),
+                len,
+                byte,
+                comm.0,
+                &raw mut request
+            )
+        }
+        .map_err(failed)?;
+        Ok(Self { mpi, request, buffers: Some([contribution, all]) })
+    }
+
+    /// Makes progress, and once gives all contributions in rank order.
+    pub fn test(&mut self) -> Result<Option<Vec<u8>>> {
+        let is_complete = self.mpi.test(&mut self.request).map_err(failed)?;
+        Ok(self.buffers.take_if(|_| is_complete).map(|[_, all]| all))
+    }
+}
+
+impl Drop for Allgather {
+    fn drop(&mut self) {
+        std::mem::forget(self.buffers.take());
+    }
+}
+
+fn failed(Code(code): Code) -> tutti_component::Error {
+    error!(NoResource, "the MPI failed with error code {code}")
+}
+
+fn count(elements: usize) -> Result<c_int> {
+    c_int::try_from(elements)
+        .map_err(|_| error!(InvalidParam, "{elements} elements are too many for one MPI call"))
+}
+
+impl Mpi {
+    /// C's datatype for `scalar`.
+    fn type_of(&self, scalar: Scalar) -> Result<usize> {
+        static HANDLES: [OnceLock<Option<usize>>; 32] = [const { OnceLock::new() }; 32];
+        // C's own types come first in the table, and every MPI has them.
+        let find = || {
+            let may_fit = |category: Category| category.scalar(scalar.size()) == Some(scalar);
+            let mut handles = TYPES.iter().filter(|row| may_fit(row.1)).filter_map(|row| self.value(&row.0));
+            handles.find(|&handle| self.bounds(Type(handle)).is_ok_and(|bounds| bounds.size == scalar.size()))
+        };
+        let handle = HANDLES.get(scalar as usize).and_then(|handle| *handle.get_or_init(find));
+        handle.ok_or_else(|| error!(InvalidParam, "MPI has no datatype for {scalar}"))
+    }
+
+    fn op_of(&self, call: &Collective<'_>) -> Result<usize> {
+        static HANDLES: OnceLock<Vec<Option<usize>>> = OnceLock::new();
+        let handles = HANDLES.get_or_init(|| OPERATIONS.iter().map(|row| self.value(&row.0)).collect());
+        let row = OPERATIONS.iter().position(|row| row.1 == Operation::Arithmetic(call.op));
+        row.and_then(|row| handles[row])
+            .ok_or_else(|| error!(InvalidParam, "MPI has no operation {}", call.op))
+    }
+
+    /// Sets `value` to the least of all ranks'.
+    pub fn minimum(&self, comm: Comm, value: &mut u64) -> Result<()> {
+        let call = Collective { op: tutti_component::ReduceOp::Min, ..Collective::new(CollType::Allreduce) };
+        let (datatype, op) = (self.type_of(Scalar::Int64)?, self.op_of(&call)?);
+        // SAFETY: the buffer is one element.
+        unsafe {
+            call!(self.functions.Allreduce, self.constants.in_place, &raw mut *value, 1, datatype, op, comm.0)
+        }
+        .map_err(failed)
+    }
+
+    /// Runs a barrier, bcast, reduce, allreduce or allgather(v) on host memory, and waits for its end.
+    pub fn run(&self, OwnedComm(comm): &OwnedComm, call: &Collective<'_>) -> Result<()> {
+        let Some(scalar) = call.datatype.scalar() else {
+            bail!(InvalidParam, "MPI cannot reduce {}", call.datatype)
+        };
+        let datatype = self.type_of(scalar)?;
+        let source = if call.in_place { self.constants.in_place } else { call.input.span.address() };
+        let target = call.output.span.address();
+        let sent = count(call.input.span.len() / scalar.size())?;
+        let functions = &self.functions;
+        // SAFETY: the spans are on loan, and a checked call's sides have the lengths that MPI takes from these counts.
+        let outcome = unsafe {
+            match call.kind {
+                CollType::Barrier => call!(functions.Barrier, comm.0),
+                CollType::Bcast => call!(functions.Bcast, target, sent, datatype, call.root, comm.0),
+                CollType::Reduce => call!(
+                    functions.Reduce,
+                    source,
+                    target,
+                    sent,
+                    datatype,
+                    self.op_of(call)?,
+                    call.root,
+                    comm.0
+                ),
+                CollType::Allreduce => {
+                    call!(functions.Allreduce, source, target, sent, datatype, self.op_of(call)?, comm.0)
+                }
+                CollType::Allgather => {
+                    call!(functions.Allgather, source, sent, datatype, target, sent, datatype, comm.0)
+                }
+                CollType::Allgatherv => {
+                    let blocks = call.output.extents;
+                    let counts = blocks.iter().map(|block| count(block.len)).collect::<Result<Vec<_>>>()?;
+                    let displs =
+                        blocks.iter().map(|block| count(block.offset)).collect::<Result<Vec<_>>>()?;
+                    call!(
+                        functions.Allgatherv,
+                        source,
+                        sent,
+                        datatype,
+                        target,
+                        counts.as_ptr(),
+                        displs.as_ptr(),
+                        datatype,
+                        comm.0
+                    )
+                }
+                kind => bail!(InvalidParam, "{kind} is no stage between hosts"),
+            }
+        };
+        outcome.map_err(failed)
+    }
+}

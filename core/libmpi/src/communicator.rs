@@ -1,0 +1,114 @@
+//! Communicators: the program's, and Tutti's own.
+
+use std::ffi::c_int;
+
+use tutti_component::Rank;
+
+use crate::{Code, Constant, Mpi};
+
+/// A live communicator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Comm(pub(crate) usize);
+
+impl Comm {
+    /// Its value.
+    #[inline(always)]
+    pub fn handle(self) -> usize {
+        self.0
+    }
+}
+
+/// A communicator that Tutti made. It lasts until [`Mpi::free`] or the end of MPI.
+#[derive(Debug)]
+pub struct OwnedComm(pub(crate) Comm);
+
+impl Mpi {
+    /// The communicator in an argument, unless that is null.
+    ///
+    /// # Safety
+    /// The program does not free it while the result is in use.
+    #[inline(always)]
+    pub unsafe fn comm(&self, word: usize) -> Option<Comm> {
+        let handle = self.handle(word);
+        (handle != 0 && handle != self.comm_null).then_some(Comm(handle))
+    }
+
+    /// `MPI_COMM_WORLD`, which exists from `MPI_Init` to `MPI_Finalize`.
+    pub fn world(&self) -> Comm {
+        Comm(self.comm_world)
+    }
+
+    fn number(&self, function: usize, comm: Comm) -> Result<Rank, Code> {
+        let mut number: c_int = 0;
+        // SAFETY: each function that is passed here writes one integer about a communicator.
+        unsafe { call!(function, comm.0, &raw mut number)? };
+        Ok(number as Rank)
+    }
+
+    /// `MPI_Comm_rank`.
+    pub fn rank(&self, comm: Comm) -> Result<Rank, Code> {
+        self.number(self.functions.Comm_rank, comm)
+    }
+
+    /// `MPI_Comm_size`.
+    pub fn size(&self, comm: Comm) -> Result<Rank, Code> {
+        self.number(self.functions.Comm_size, comm)
+    }
+
+    /// `MPI_Comm_test_inter`.
+    pub fn is_inter(&self, comm: Comm) -> Result<bool, Code> {
+        Ok(self.number(self.functions.Comm_test_inter, comm)? != 0)
+    }
+
+    /// Whether `MPI_Comm_spawn` started this process.
+    pub fn is_spawned(&self) -> bool {
+        let mut parent = 0usize;
+        // SAFETY: it writes one handle.
+        let outcome = unsafe { call!(self.functions.Comm_get_parent, &raw mut parent) };
+        outcome.is_ok() && parent != self.comm_null
+    }
+
+    /// Calls the error handler of `comm`, which may end the job or throw an exception.
+    pub fn raise(&self, comm: Comm, code: c_int) {
+        // SAFETY: the communicator is live.
+        _ = unsafe { call!(self.functions.Comm_call_errhandler, comm.0, code) };
+    }
+
+    /// A communicator of the same ranks that returns its errors. All of them must call this.
+    /// Unlike `MPI_Comm_dup`, it runs none of the program's attribute callbacks.
+    pub fn private_copy(&self, comm: Comm) -> Result<OwnedComm, Code> {
+        let mut copy = 0usize;
+        // SAFETY: it writes one handle. Equal keys keep the ranks in order.
+        unsafe { call!(self.functions.Comm_split, comm.0, 0, 0, &raw mut copy)? };
+        self.returning_errors(copy)
+    }
+
+    /// The communicator of these ranks of `parent`, in this order. Only they must call this.
+    pub fn subset(&self, parent: &OwnedComm, members: &[Rank]) -> Result<OwnedComm, Code> {
+        let functions = &self.functions;
+        let [mut all, mut group, mut subset] = [0usize; 3];
+        // SAFETY: each output is one handle, and ranks have the size of C's integers.
+        unsafe {
+            call!(functions.Comm_group, parent.0.0, &raw mut all)?;
+            call!(functions.Group_incl, all, members.len(), members.as_ptr(), &raw mut group)?;
+            let outcome = call!(functions.Comm_create_group, parent.0.0, group, 0, &raw mut subset);
+            call!(functions.Group_free, &raw mut group)?;
+            call!(functions.Group_free, &raw mut all)?;
+            outcome?;
+        }
+        self.returning_errors(subset)
+    }
+
+    fn returning_errors(&self, handle: usize) -> Result<OwnedComm, Code> {
+        let handler = self.value(&Constant::ERRORS_RETURN).ok_or(Code(self.constants.err_other))?;
+        // SAFETY: the communicator was just made.
+        unsafe { call!(self.functions.Comm_set_errhandler, handle, handler)? };
+        Ok(OwnedComm(Comm(handle)))
+    }
+
+    /// `MPI_Comm_free`.
+    pub fn free(&self, OwnedComm(Comm(mut handle)): OwnedComm) {
+        // SAFETY: the communicator is live, and nothing else holds it.
+        _ = unsafe { call!(self.functions.Comm_free, &raw mut handle) };
+    }
+}

@@ -1,0 +1,221 @@
+//! Datatypes and operations: what they are made of, and reducing with them.
+
+use std::ffi::c_int;
+
+use strum::VariantArray;
+
+use crate::{Code, Combiner, Comm, Mpi};
+
+/// A live datatype.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Type(pub(crate) usize);
+
+/// A live operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Op(pub(crate) usize);
+
+impl From<Op> for usize {
+    #[inline(always)]
+    fn from(op: Op) -> Self {
+        op.0
+    }
+}
+
+/// The measures of a datatype, in bytes and under MPI's names.
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Bounds {
+    pub size: usize,
+    pub lb: isize,
+    pub extent: isize,
+    pub true_lb: isize,
+    pub true_extent: isize,
+}
+
+/// The call that made a derived datatype.
+pub struct Contents<'a> {
+    mpi: &'a Mpi,
+    /// The constructor.
+    pub combiner: Combiner,
+    /// Its integer arguments in the order of its parameters, with arrays spelt out.
+    pub numbers: Vec<isize>,
+    types: Vec<Type>,
+}
+
+impl Contents<'_> {
+    /// Its datatype arguments, which are live as long as it is.
+    pub fn types(&self) -> &[Type] {
+        &self.types
+    }
+}
+
+impl Drop for Contents<'_> {
+    fn drop(&mut self) {
+        for &Type(mut handle) in &self.types {
+            if matches!(self.mpi.envelope(Type(handle)), Ok((Some(_), _))) {
+                // SAFETY: `MPI_Type_get_contents` gives a reference to each derived type.
+                _ = unsafe { call!(self.mpi.functions.Type_free, &raw mut handle) };
+            }
+        }
+    }
+}
+
+impl Mpi {
+    /// The datatype in an argument, unless that is null.
+    ///
+    /// # Safety
+    /// The program does not free it while the result is in use.
+    #[inline(always)]
+    pub unsafe fn datatype(&self, word: usize) -> Option<Type> {
+        let handle = self.handle(word);
+        (handle != 0 && handle != self.datatype_null).then_some(Type(handle))
+    }
+
+    /// The operation in an argument.
+    ///
+    /// # Safety
+    /// The program does not free it while the result is in use.
+    #[inline(always)]
+    pub unsafe fn op(&self, word: usize) -> Op {
+        Op(self.handle(word))
+    }
+
+    /// Has the MPI report to the error handler of `comm` if `datatype` is not fit for communication.
+    pub fn check_committed(&self, datatype: Type, comm: Comm) -> Result<(), Code> {
+        let mut position: c_int = 0;
+        let mut room = [0u64; 2];
+        // SAFETY: no element is packed, so only `position` is touched.
+        unsafe {
+            call!(
+                self.functions.Pack,
+                &raw const room[0],
+                0,
+                datatype.0,
+                &raw mut room[1],
+                8,
+                &raw mut position,
+                comm.0
+            )
+        }
+    }
+
+    /// The measures of `datatype`.
+    pub fn bounds(&self, Type(handle): Type) -> Result<Bounds, Code> {
+        let mut bounds = Bounds::default();
+        let functions = &self.functions;
+        // SAFETY: each output is a count or an address, and so one word.
+        unsafe {
+            call!(functions.Type_size_x, handle, &raw mut bounds.size)?;
+            call!(functions.Type_get_extent, handle, &raw mut bounds.lb, &raw mut bounds.extent)?;
+            call!(
+                functions.Type_get_true_extent,
+                handle,
+                &raw mut bounds.true_lb,
+                &raw mut bounds.true_extent
+            )?;
+        }
+        Ok(bounds)
+    }
+
+    /// The constructor, unless the type is predefined; and how many integers, addresses, large counts
+    /// and datatypes it was given.
+    fn envelope(&self, Type(handle): Type) -> Result<(Option<Combiner>, [usize; 4]), Code> {
+        let [mut integers, mut addresses, mut counts, mut types] = [0usize; 4];
+        let mut number: c_int = 0;
+        // SAFETY: each output has room for a count. An `int` fills the low half of one.
+        unsafe {
+            match self.functions.Type_get_envelope_c {
+                Some(large) => call!(
+                    large,
+                    handle,
+                    &raw mut integers,
+                    &raw mut addresses,
+                    &raw mut counts,
+                    &raw mut types,
+                    &raw mut number
+                ),
+                None => call!(
+                    self.functions.Type_get_envelope,
+                    handle,
+                    &raw mut integers,
+                    &raw mut addresses,
+                    &raw mut types,
+                    &raw mut number
+                ),
+            }?;
+        }
+        let current = Combiner::VARIANTS.iter().zip(self.constants.combiners);
+        let removed = [Combiner::Hvector, Combiner::Hindexed, Combiner::Struct]
+            .iter()
+            .zip(self.constants.removed_combiners);
+        let combiner =
+            current.chain(removed).find(|&(_, value)| value == number).map(|(&combiner, _)| combiner);
+        Ok((combiner, [integers, addresses, counts, types]))
+    }
+
+    /// How `datatype` was made, or `None` if it is predefined, with or without a name.
+    pub fn contents(&self, datatype: Type) -> Result<Option<Contents<'_>>, Code> {
+        let (Some(combiner), lengths) = self.envelope(datatype)? else { return Ok(None) };
+        let mut integers: Vec<c_int> = vec![0; lengths[0]];
+        let mut addresses = vec![0isize; lengths[1]];
+        let mut counts = vec![0isize; lengths[2]];
+        let mut handles = vec![0usize; lengths[3]];
+        let [i, a, c, t] = lengths;
+        let (to_integers, to_addresses, to_handles) =
+            (integers.as_mut_ptr(), addresses.as_mut_ptr(), handles.as_mut_ptr());
+        // SAFETY: the arrays have the lengths that the envelope gave, and the call fills them.
+        let types = unsafe {
+            match self.functions.Type_get_contents_c {
+                Some(large) => call!(
+                    large,
+                    datatype.0,
+                    i,
+                    a,
+                    c,
+                    t,
+                    to_integers,
+                    to_addresses,
+                    counts.as_mut_ptr(),
+                    to_handles
+                ),
+                None => call!(
+                    self.functions.Type_get_contents,
+                    datatype.0,
+                    i,
+                    a,
+                    t,
+                    to_integers,
+                    to_addresses,
+                    to_handles
+                ),
+            }?;
+            (0..t).map(|index| Type(self.handle_at(to_handles as usize, index))).collect()
+        };
+        let mut numbers: Vec<_> =
+            integers.into_iter().map(|integer| integer as isize).chain(addresses).collect();
+        // The large-count forms of the array constructors still take some plain integers.
+        let counts_at = match combiner {
+            Combiner::Subarray => 1,
+            Combiner::Darray => 3,
+            _ => 0,
+        };
+        numbers.splice(counts_at..counts_at, counts);
+        Ok(Some(Contents { mpi: self, combiner, numbers, types }))
+    }
+
+    /// Sets `inout` to `input op inout`, for `count` elements.
+    ///
+    /// # Safety
+    /// Both addresses are those of buffers of that many elements, which do not overlap.
+    pub unsafe fn reduce_local(
+        &self,
+        input: usize,
+        inout: usize,
+        count: c_int,
+        datatype: Type,
+        op: Op,
+    ) -> Result<(), Code> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.functions.Reduce_local, input, inout, count, datatype.0, op.0) }
+    }
+}

@@ -1,0 +1,89 @@
+//! What the front keeps for each communicator.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::{Arc, OnceLock};
+
+use tutti::raw::Team;
+use tutti_component::Rank;
+use tutti_libmpi::{Code, Comm, Mpi};
+use tutti_tl_mpi::Fabric;
+
+use crate::outcome::Reason;
+use crate::reducer::Reducer;
+
+/// A counter that one thread at a time adds to, as MPI's rule of one collective call at a time ensures.
+#[derive(Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    #[inline(always)]
+    pub fn add(&self, amount: u64) {
+        self.0.store(self.get().saturating_add(amount), Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    pub fn reset(&self) {
+        self.0.store(0, Relaxed);
+    }
+}
+
+/// A communicator that has been set up.
+pub struct Served {
+    pub team: Team,
+    /// Set if it spans hosts and the MPI carries the traffic between them.
+    pub fabric: Option<Arc<Fabric>>,
+    /// Whether its non-blocking calls are served.
+    pub serves_nonblocking: bool,
+}
+
+pub struct Communicator {
+    pub comm: Comm,
+    pub rank: Rank,
+    pub size: Rank,
+    /// What the ranks have agreed to do with its calls, once they have.
+    pub verdict: OnceLock<Result<Served, Reason>>,
+    /// Its blocking calls so far, weighted by size, towards set-up.
+    pub weight: Counter,
+    pub reducer: Box<Reducer>,
+    pub served: Counter,
+    pub left: Counter,
+    last_reason: AtomicU8,
+}
+
+impl Communicator {
+    pub fn new(mpi: &'static Mpi, comm: Comm) -> Result<Self, Code> {
+        let size = mpi.size(comm)?;
+        let verdict = match size {
+            _ if mpi.is_inter(comm)? => Err(Reason::Intercommunicator).into(),
+            1 => Err(Reason::OneRank).into(),
+            _ => OnceLock::new(),
+        };
+        Ok(Self {
+            comm,
+            rank: mpi.rank(comm)?,
+            size,
+            verdict,
+            weight: Counter::default(),
+            reducer: Reducer::new(mpi),
+            served: Counter::default(),
+            left: Counter::default(),
+            last_reason: (Reason::NoCall as u8).into(),
+        })
+    }
+
+    #[inline(always)]
+    pub fn count_left(&self, reason: Reason) {
+        self.left.add(1);
+        self.last_reason.store(reason as u8, Relaxed);
+    }
+
+    /// Why its latest call that was left to the host was.
+    pub fn last_reason(&self) -> Reason {
+        Reason::from_repr(self.last_reason.load(Relaxed)).unwrap_or(Reason::NoCall)
+    }
+}

@@ -1,0 +1,190 @@
+//! Calls whose buffers the runtime cannot take as they are.
+//!
+//! Long buffers that are not contiguous are *streamed*: packed segment by segment as they travel. Short ones
+//! and those of reductions are *staged* in scratch. So is a rank's own block if it overlaps the other buffer
+//! or has the wrong length, which MPIs tolerate and other ranks cannot know of.
+
+use std::sync::Arc;
+
+use tutti::raw::{Options, Request, Team};
+use tutti_component::CollType::*;
+use tutti_component::{Packer, Rank, Result};
+
+use crate::arguments::Array;
+use crate::call::{Call, Data};
+use crate::pack::{Scratch, Streams, UserBuffer};
+use crate::typemap::Typemap;
+
+/// The most bytes that are staged where they could be streamed. They stay in the cache, and staging takes fewer steps.
+const STAGED_BYTES: usize = 16 << 10;
+
+/// What must last as long as an indirect request.
+#[derive(Default)]
+pub struct Staging {
+    scratch: [Option<Scratch>; 2],
+    /// The buffer that gets the result, the side whose scratch holds that, and its length.
+    result: Option<(UserBuffer, usize, usize)>,
+    /// This rank's own block is longer than the place where it belongs.
+    pub is_truncated: bool,
+}
+
+impl Staging {
+    /// Delivers the result of a request that has succeeded.
+    pub fn deliver(&self) {
+        if let Some((buffer, side, len)) = &self.result
+            && let Some(scratch) = &self.scratch[*side]
+        {
+            buffer.fill(scratch, *len);
+        }
+    }
+}
+
+/// One side, taken apart.
+#[derive(Default)]
+struct Side {
+    /// All of its bytes in order.
+    map: Typemap,
+    /// For a v-collective, the bytes in each rank's block.
+    lengths: Vec<i64>,
+    /// The address of each block, if all of them are contiguous.
+    starts: Option<Vec<i64>>,
+    /// Where the runtime finds its bytes, unless that is where they are.
+    moved_to: Option<usize>,
+    /// How many bytes the runtime finds there.
+    len: usize,
+}
+
+impl Side {
+    fn new(data: &Data<'_>, unit: usize, has_blocks: bool) -> Option<Self> {
+        let whole = |map: Typemap| Self { len: map.len(), map, ..Self::default() };
+        let of_blocks = |blocks: &[Typemap]| Self {
+            lengths: blocks.iter().map(|block| block.len() as i64).collect(),
+            starts: blocks.iter().map(|block| block.start().map(|start| start as i64)).collect(),
+            ..whole(Typemap::list(blocks.iter().cloned()))
+        };
+        Some(match *data {
+            Data::Unused => return None,
+            Data::Contiguous { address, count } => {
+                whole(Typemap::contiguous(address, count.saturating_mul(unit)))
+            }
+            Data::Mapped(ref blocks) if has_blocks => of_blocks(blocks),
+            Data::Mapped(ref maps) => whole(maps[0].clone()),
+            Data::Blocks { address, unit, counts, displacements } => {
+                let block = |(rank, count)| {
+                    let offset = displacements.map_or(0, |all| all.get(rank)).wrapping_mul(unit as isize);
+                    Typemap::contiguous(
+                        address.wrapping_add_signed(offset),
+                        (count as usize).saturating_mul(unit),
+                    )
+                };
+                of_blocks(&counts.iter().enumerate().map(block).collect::<Vec<_>>())
+            }
+        })
+    }
+
+    fn is_contiguous(&self) -> bool {
+        self.map.start().is_some() || self.starts.is_some()
+    }
+
+    fn buffer(&self) -> UserBuffer {
+        // SAFETY: `describe` made the map from the call's arguments, and a request ends before its call does.
+        unsafe { UserBuffer::new(self.map.clone()) }
+    }
+
+    fn data(&self, unit: usize) -> Data<'_> {
+        let counts = Array::Large(&self.lengths);
+        match (self.moved_to.or(self.map.start()), &self.starts) {
+            (Some(address), _) if self.lengths.is_empty() => {
+                Data::Contiguous { address, count: self.len / unit }
+            }
+            (Some(address), _) => Data::Blocks { address, unit: 1, counts, displacements: None },
+            (None, starts) => Data::Blocks {
+                address: 0,
+                unit: 1,
+                counts,
+                displacements: starts.as_deref().map(Array::Large),
+            },
+        }
+    }
+}
+
+/// Inits `call`. With `stages_own_block`, this rank's own block goes through scratch whatever its layout.
+pub fn init(
+    team: &Team,
+    call: &Call<'_>,
+    options: &Options,
+    stages_own_block: bool,
+) -> Result<(&'static Request, Staging)> {
+    let unit = call.datatype.size();
+    let mut sides = [
+        Side::new(&call.src, unit, matches!(call.kind, Alltoallv | Scatterv)),
+        Side::new(&call.dst, unit, matches!(call.kind, Allgatherv | Alltoallv | Gatherv)),
+    ];
+    let own = usize::from(matches!(call.kind, ReduceScatter | ReduceScatterv | Scatter | Scatterv));
+    let mut staging = Staging::default();
+    let mut moves = sides.each_ref().map(|side| side.as_ref().is_some_and(|side| !side.is_contiguous()));
+    let mut stages_own_block = stages_own_block;
+    if let Some(len) = own_block_len(call, &sides, 1 - own, team.rank(), team.size())
+        && let Some(side) = sides[own].as_mut().filter(|side| side.len != len)
+    {
+        staging.is_truncated = if own == 0 { side.len > len } else { side.len < len };
+        side.len = len;
+        stages_own_block = true;
+    }
+    moves[own] |= stages_own_block && sides[own].is_some();
+
+    let moving = || sides.iter().zip(moves).filter_map(|(side, moves)| side.as_ref().filter(|_| moves));
+    if !call.kind.reduces() && !stages_own_block && moving().any(|side| side.len > STAGED_BYTES) {
+        let streams = Streams([0, 1].map(|index| {
+            let side = sides[index].as_mut().filter(|_| moves[index])?;
+            side.moved_to = Some(Streams::ADDRESSES[index]);
+            Some(side.buffer())
+        }));
+        let shares_memory = call.in_place || call.kind == Bcast;
+        let packer =
+            Packer { executor: Arc::new(streams), sides: if shares_memory { [true; 2] } else { moves } };
+        if let Some(request) = team.init_packed(&moved(call, &sides), options, &packer)? {
+            return Ok((request, staging));
+        }
+    }
+
+    for index in (0..2).filter(|&index| moves[index]) {
+        let Some(side) = &mut sides[index] else { continue };
+        let (is_read, is_written) = match (call.kind, index) {
+            (Bcast, _) => (team.rank() == call.root, team.rank() != call.root),
+            (_, 0) => (true, false),
+            _ => (call.in_place, true),
+        };
+        let scratch = if is_read { side.buffer().to_scratch(side.len)? } else { Scratch::new(side.len)? };
+        side.moved_to = Some(scratch.address());
+        staging.scratch[index] = Some(scratch);
+        if is_written {
+            staging.result = Some((side.buffer(), index, side.len));
+        }
+    }
+    Ok((team.init(&moved(call, &sides), options)?, staging))
+}
+
+/// The length of this rank's block in the side of a gather or scatter that holds all blocks, if it has that side.
+fn own_block_len(
+    call: &Call<'_>,
+    sides: &[Option<Side>; 2],
+    all: usize,
+    rank: Rank,
+    size: Rank,
+) -> Option<usize> {
+    let all = sides[all].as_ref()?;
+    match call.kind {
+        Allgather | Gather | Scatter => Some(all.len / size as usize),
+        Allgatherv | Gatherv | Scatterv => Some(all.lengths[rank as usize] as usize),
+        _ => None,
+    }
+}
+
+/// `call`, with its buffers where the runtime is to find them.
+fn moved<'a>(call: &Call<'a>, sides: &'a [Option<Side>; 2]) -> Call<'a> {
+    let [src, dst] = sides
+        .each_ref()
+        .map(|side| side.as_ref().map_or(Data::Unused, |side| side.data(call.datatype.size())));
+    Call { src, dst, ..*call }
+}

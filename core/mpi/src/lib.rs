@@ -1,0 +1,39 @@
+//! `libtutti_mpi.so`: a preloaded front on MPI's profiling interface. The program's own MPI is the *host*.
+//!
+//! A call enters at one of the `exports`, and `serve` looks up its `communicator`. `describe` turns its
+//! `arguments` into a `call` of the runtime, with buffers that are not contiguous as a `typemap` to `pack`.
+//! Whatever is not served goes to the host through `forward`.
+//!
+//! A call that one rank serves and another forwards is a hang. So the choice depends only on what the
+//! ranks agreed at `setup`, and on the arguments that MPI requires to be equal on all of them.
+
+#[allow(unsafe_code)]
+mod arguments;
+#[allow(unsafe_code)]
+mod cache;
+#[allow(unsafe_code)]
+mod call;
+mod communicator;
+mod datatype;
+mod describe;
+#[allow(unsafe_code)]
+mod exports;
+mod flatten;
+#[allow(unsafe_code)]
+mod forward;
+mod front;
+#[allow(unsafe_code)]
+mod indirect;
+#[allow(unsafe_code)]
+mod nonblocking;
+mod outcome;
+#[allow(unsafe_code)]
+mod pack;
+#[allow(unsafe_code)]
+mod reducer;
+mod serve;
+mod setup;
+mod summary;
+mod typemap;
+
+use tutti_cl_hier as _;

@@ -1,0 +1,73 @@
+//! Why a call was not served, or did not succeed.
+
+use tutti_component::Error;
+use tutti_libmpi::Code;
+
+/// Why a call is left to the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::FromRepr)]
+#[repr(u8)]
+pub enum Reason {
+    #[strum(to_string = "the program made no collective call")]
+    NoCall,
+    #[strum(to_string = "the communicator has had too few calls to be set up; see UCC_MPI_SETUP_AFTER")]
+    NotSetUp,
+    #[strum(to_string = "the communicator has one rank")]
+    OneRank,
+    #[strum(to_string = "it is an intercommunicator")]
+    Intercommunicator,
+    #[strum(to_string = "the communicator has one rank on each host")]
+    OneRankPerHost,
+    #[strum(to_string = "too many communicators span hosts")]
+    TooManyFabrics,
+    #[strum(to_string = "a rank has a GPU runtime loaded, so buffers may be in device memory")]
+    GpuRuntime,
+    #[strum(to_string = "set-up failed")]
+    SetupFailed,
+    #[strum(to_string = "an argument is invalid")]
+    InvalidArgument,
+    #[strum(to_string = "there is no data")]
+    Empty,
+    #[strum(
+        to_string = "the standard does not define that operation on that datatype, or Tutti has no such type"
+    )]
+    Operation,
+    #[strum(to_string = "between hosts the MPI runs such a call as fast")]
+    BetweenHosts,
+    #[strum(to_string = "the MPI cannot advance such a non-blocking call of Tutti's")]
+    NonBlocking,
+    #[strum(to_string = "no component offers it under these settings")]
+    NoComponent,
+}
+
+/// The ways in which a call can end other than served with success.
+pub enum Unserved {
+    /// Nothing has happened yet, and the host gets the call.
+    Left(Reason),
+    /// The host has passed this code to an error handler.
+    Reported(Code),
+    /// The call has failed, and the communicator's error handler is to hear why.
+    Failed(Error),
+    /// The call has run, but this rank's own block did not fit where it belongs.
+    Truncated,
+}
+
+impl From<Reason> for Unserved {
+    #[inline(always)]
+    fn from(reason: Reason) -> Self {
+        Self::Left(reason)
+    }
+}
+
+impl From<Code> for Unserved {
+    fn from(code: Code) -> Self {
+        Self::Reported(code)
+    }
+}
+
+impl From<Error> for Unserved {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+pub type Outcome<T = ()> = Result<T, Unserved>;

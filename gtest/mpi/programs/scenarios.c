@@ -1,0 +1,299 @@
+/* scenarios NAME: one of the things that MPI programs do around their collectives. */
+#include "common.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#define WORLD MPI_COMM_WORLD
+
+static int rank, size;
+static char **arguments;
+
+static void count_members(MPI_Comm comm) {
+    int one = 1, sum = 0;
+    MPI_Allreduce(&one, &sum, 1, MPI_INT, MPI_SUM, comm);
+    CHECK(sum == size_of(comm), "%d", sum);
+}
+
+static int nothing(void) { return 0; }
+
+static int one_sum(void) {
+    count_members(WORLD);
+    return 1;
+}
+
+/* Rank 1 cannot reach the barrier until rank 0, which waits there, lets its receive make progress. */
+static int progress(void) {
+    enum { COUNT = 1 << 20 };
+    int *data = calloc(2 * COUNT, sizeof(int));
+    MPI_Datatype strided;
+    MPI_Request request = MPI_REQUEST_NULL;
+    MPI_Type_vector(COUNT, 1, 2, MPI_INT, &strided);
+    MPI_Type_commit(&strided);
+    MPI_Barrier(WORLD);
+    if (rank == 0) MPI_Irecv(data, 1, strided, 1, 0, WORLD, &request);
+    if (rank == 1) data[2 * COUNT - 2] = 7, usleep(50000), MPI_Ssend(data, 1, strided, 0, 0, WORLD);
+    MPI_Barrier(WORLD);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    CHECK(rank > 1 || data[2 * COUNT - 2] == 7);
+    return 2;
+}
+
+/* Rank 1 sends only once its allreduce has ended, which needs rank 0 to advance from inside MPI_Recv. */
+static int nonblocking(void) {
+    enum { COUNT = 1 << 20, MANY = 500 };
+    int *data = malloc(COUNT * sizeof(int)), word = 0, sums[MANY];
+    MPI_Request requests[MANY];
+    MPI_Status status;
+    MPI_Comm copy;
+    MPI_Comm_dup(WORLD, &copy);
+    MPI_Barrier(copy);
+    for (int i = 0; i < COUNT; i++) data[i] = i;
+    MPI_Iallreduce(MPI_IN_PLACE, data, COUNT, MPI_INT, MPI_SUM, copy, requests);
+    if (rank == 0) MPI_Recv(&word, 1, MPI_INT, 1, 0, WORLD, MPI_STATUS_IGNORE);
+    CHECK(MPI_Wait(requests, &status) == MPI_SUCCESS && requests[0] == MPI_REQUEST_NULL);
+    if (rank == 1) MPI_Send(&word, 1, MPI_INT, 0, 0, WORLD);
+    for (int i = 0; i < COUNT; i++) CHECK(data[i] == i * size);
+
+    for (int i = 0; i < MANY; i++) MPI_Iallreduce(&data[i], &sums[i], 1, MPI_INT, MPI_SUM, copy, &requests[i]);
+    count_members(copy);
+    MPI_Comm_free(&copy);
+    for (int i = 0, index; i < MANY; i++) {
+        MPI_Waitany(MANY, requests, &index, MPI_STATUS_IGNORE);
+        CHECK(sums[index] == index * size * size);
+    }
+    MPI_Barrier(WORLD);
+    MPI_Ibarrier(WORLD, requests);
+    for (int is_done = 0; !is_done;) MPI_Test(requests, &is_done, MPI_STATUS_IGNORE);
+    return MANY + 5;
+}
+
+/* Handles come back at once with other members, and MPICH has room for few more than 2,000. */
+static int communicators(void) {
+    static MPI_Comm alive[2000];
+    for (int i = 0; i < LENGTH(alive); i++) {
+        MPI_Comm_dup(WORLD, &alive[i]);
+        count_members(alive[i]);
+    }
+    for (int i = 0; i < LENGTH(alive); i++) count_members(alive[i]), MPI_Comm_free(&alive[i]);
+    for (int i = 0; i < 1000; i++) {
+        MPI_Comm comm;
+        MPI_Comm_split(WORLD, 0, i % 2 ? -rank : rank, &comm);
+        int first = rank;
+        MPI_Bcast(&first, 1, MPI_INT, 0, comm);
+        CHECK(first == (i % 2 ? size - 1 : 0));
+        MPI_Comm_free(&comm);
+    }
+    return 5000;
+}
+
+/* With the default settings: a communicator is set up by its 33rd small call, or by one of 512 KiB. */
+static int lazy(void) {
+    static char large[512 << 10];
+    MPI_Comm comm;
+    for (int calls = 32; calls <= 35; calls += 3) {
+        MPI_Comm_dup(WORLD, &comm);
+        for (int i = 0; i < calls; i++) count_members(comm);
+        MPI_Comm_free(&comm);
+    }
+    MPI_Comm_dup(WORLD, &comm);
+    MPI_Bcast(large, sizeof large, MPI_CHAR, 0, comm);
+    return 4;
+}
+
+static void add(void *in, void *inout, int *count, __attribute__((unused)) MPI_Datatype *type) {
+    for (int i = 0; i < *count; i++) ((int *)inout)[i] += ((int *)in)[i];
+}
+
+static MPI_Comm copies[4];
+static MPI_Op user_sum;
+
+static void *hammer(void *argument) {
+    long index = (long)argument;
+    usleep(2000 * (rank % 2 ? index : 3 - index));
+    for (int i = 0; i < 200; i++) {
+        int value = i + (int)index, sum = 0;
+        MPI_Request request;
+        if (i % 3) MPI_Allreduce(&value, &sum, 1, MPI_INT, i % 2 ? MPI_SUM : user_sum, copies[index]);
+        else MPI_Iallreduce(&value, &sum, 1, MPI_INT, MPI_SUM, copies[index], &request), MPI_Wait(&request, MPI_STATUS_IGNORE);
+        CHECK(sum == value * size);
+    }
+    return NULL;
+}
+
+/* The ranks' threads come to the communicators in opposite orders. */
+static int threads(void) {
+    pthread_t threads[LENGTH(copies)];
+    MPI_Op_create(add, 1, &user_sum);
+    for (int i = 0; i < LENGTH(copies); i++) MPI_Comm_dup(WORLD, &copies[i]);
+    for (long i = 0; i < LENGTH(copies); i++) pthread_create(&threads[i], NULL, hammer, (void *)i);
+    for (int i = 0; i < LENGTH(copies); i++) pthread_join(threads[i], NULL);
+    return -1;
+}
+
+static int spawn(void) {
+    MPI_Comm between, merged;
+    MPI_Comm_get_parent(&between);
+    int is_child = between != MPI_COMM_NULL, one = 1, others;
+    count_members(WORLD);
+    if (!is_child) MPI_Comm_spawn(arguments[0], arguments + 1, 1, MPI_INFO_NULL, 0, WORLD, &between, MPI_ERRCODES_IGNORE);
+    MPI_Allreduce(&one, &others, 1, MPI_INT, MPI_SUM, between);
+    MPI_Intercomm_merge(between, is_child, &merged);
+    CHECK(others == size_of(merged) - size);
+    count_members(merged);
+    MPI_Comm_free(&merged);
+    MPI_Comm_disconnect(&between);
+    count_members(WORLD);
+    return is_child ? -2 : 3;
+}
+
+static int on_finalize(__attribute__((unused)) MPI_Comm comm, __attribute__((unused)) int key,
+                       __attribute__((unused)) void *value, __attribute__((unused)) void *state) {
+    count_members(WORLD);
+    return MPI_SUCCESS;
+}
+
+static int callback(void) {
+    int key;
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_finalize, &key, NULL);
+    MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
+    return 1;
+}
+
+static int file(void) {
+    MPI_File file;
+    int values[2] = {rank, rank}, all[64];
+    CHECK(MPI_File_open(WORLD, arguments[2], MPI_MODE_CREATE | MPI_MODE_RDWR | MPI_MODE_DELETE_ON_CLOSE, MPI_INFO_NULL, &file) == MPI_SUCCESS);
+    MPI_File_write_at_all(file, rank * sizeof values, values, 2, MPI_INT, MPI_STATUS_IGNORE);
+    MPI_File_sync(file), MPI_Barrier(WORLD), MPI_File_sync(file);
+    MPI_File_read_at_all(file, 0, all, 2 * size, MPI_INT, MPI_STATUS_IGNORE);
+    for (int i = 0; i < 2 * size; i++) CHECK(all[i] == i / 2);
+    MPI_File_close(&file);
+    return -1;
+}
+
+static int class_of(int code) {
+    int class;
+    MPI_Error_class(code, &class);
+    return class;
+}
+
+/* The MPI reports what it would without the front, and the communicator works afterwards. */
+static int invalid(void) {
+    int in[4] = {0}, out[64];
+    MPI_Datatype uncommitted, pair;
+    MPI_Type_contiguous(2, MPI_INT, &uncommitted);
+    MPI_Type_contiguous(2, MPI_INT, &pair), MPI_Type_commit(&pair);
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN), MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
+#define REFUSED(name, ...) CHECK(class_of(MPI_##name(__VA_ARGS__)) == class_of(HOST(name)(__VA_ARGS__)) && MPI_##name(__VA_ARGS__) != MPI_SUCCESS)
+    for (int turn = 0; turn < 2; turn++) {
+        /* At first only one rank errs, which must not make it count its calls differently. */
+        if (turn == 1 || rank == 0) {
+            REFUSED(Bcast, in, -1, MPI_INT, 0, WORLD);
+            REFUSED(Bcast, in, 1, MPI_INT, size, WORLD);
+            REFUSED(Bcast, in, 1, MPI_DATATYPE_NULL, 0, WORLD);
+            REFUSED(Bcast, in, 1, uncommitted, 0, WORLD);
+            REFUSED(Barrier, MPI_COMM_NULL);
+            REFUSED(Allreduce, in, out, 1, MPI_INT, MPI_OP_NULL, WORLD);
+            REFUSED(Allreduce, in, out, 1, MPI_FLOAT, MPI_BXOR, WORLD);
+            REFUSED(Allreduce, in, out, 1, pair, MPI_MAXLOC, WORLD);
+            REFUSED(Allreduce, in, MPI_IN_PLACE, 1, MPI_INT, MPI_SUM, WORLD);
+        }
+        count_members(WORLD);
+    }
+    return 2;
+}
+
+/* What MPIs let a root get away with. The other ranks cannot know of it. */
+static int sloppy(void) {
+    int all[64], room[4] = {0}, root = size - 1, is_root = rank == root;
+    for (int i = 0; i < size; i++) all[i] = 10 + i;
+    MPI_Scatter(all, 1, MPI_INT, room, is_root ? 4 : 1, MPI_INT, root, WORLD);
+    CHECK(room[0] == 10 + rank && room[1] == 0);
+    MPI_Scatter(all, 1, MPI_INT, is_root ? all : room, 1, MPI_INT, root, WORLD);
+    CHECK((is_root ? all[0] : room[0]) == 10 + rank);
+    all[0] = 20 + rank;
+    MPI_Gather(all, 1, MPI_INT, all, 1, MPI_INT, root, WORLD);
+    for (int i = 0; i < size && is_root; i++) CHECK(all[i] == 20 + i);
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    int code = MPI_Gather(room, is_root ? 2 : 1, MPI_INT, all, 1, MPI_INT, root, WORLD);
+    CHECK(class_of(code) == (is_root ? MPI_ERR_TRUNCATE : MPI_SUCCESS));
+    count_members(WORLD);
+    return 5;
+}
+
+static int handled;
+
+static void handler(__attribute__((unused)) MPI_Comm *comm, int *code, ...) {
+    char text[MPI_MAX_ERROR_STRING];
+    int len;
+    MPI_Error_string(*code, text, &len);
+    printf("handler: %s\n", text), fflush(stdout);
+    handled = *code;
+}
+
+static int mismatch(void) {
+    int values[2] = {0};
+    MPI_Errhandler errhandler;
+    MPI_Comm_create_errhandler(handler, &errhandler);
+    MPI_Comm_set_errhandler(WORLD, errhandler);
+    int code = MPI_Allreduce(MPI_IN_PLACE, values, 1 + rank % 2, MPI_INT, MPI_SUM, WORLD);
+    CHECK(code != MPI_SUCCESS && code == handled);
+    return 1;
+}
+
+/* More bytes than an int counts, strided on one rank. Few pages are ever written, which saves memory. */
+static int huge(void) {
+    const size_t bytes = (size_t)2049 << 20;
+    char *data = calloc(bytes + 4096, 1);
+    MPI_Datatype row, spaced;
+    MPI_Type_contiguous(1 << 20, MPI_CHAR, &row), MPI_Type_commit(&row);
+    MPI_Type_create_resized(row, 0, (1 << 20) + 1, &spaced), MPI_Type_commit(&spaced);
+    if (rank == 0) data[bytes + 2047] = 9;
+#if MPI_VERSION >= 4
+    if (rank > 0) MPI_Bcast_c(data, bytes, MPI_CHAR, 0, WORLD);
+    else
+#endif
+        MPI_Bcast(data, 2049, rank == 0 ? spaced : row, 0, WORLD);
+    CHECK(rank == 0 || (data[bytes - 1] == 9 && data[bytes - 2] == 0));
+    return 1;
+}
+
+static int sessions(void) {
+#ifdef MPI_SESSION_NULL
+    MPI_Session session;
+    MPI_Group group;
+    MPI_Comm comm;
+    MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
+    MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
+    MPI_Comm_create_from_group(group, "everyone", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &comm);
+    if (rank_in(comm) == 0) printf("expecting 2\n");
+    count_members(comm);
+    /* Rank 0 waits long enough to drive the MPI's progress. */
+    if (rank_in(comm) == 1) usleep(20000);
+    count_members(comm);
+    MPI_Comm_free(&comm), MPI_Group_free(&group);
+    return MPI_Session_finalize(&session);
+#else
+    return 1;
+#endif
+}
+
+int main(int argc, char **argv) {
+#define S(name) {#name, name}
+    const struct { const char *name; int (*run)(void); } scenarios[] = {
+        S(nothing), S(one_sum), S(progress), S(nonblocking), S(communicators), S(lazy), S(threads), S(spawn),
+        S(callback), S(file), S(invalid), S(sloppy), S(mismatch), S(huge)};
+    if (!strcmp(argv[1], "sessions")) return sessions();
+    int wanted = strcmp(argv[1], "threads") ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE, provided;
+    MPI_Init_thread(&argc, &argv, wanted, &provided);
+    CHECK(provided >= wanted);
+    rank = rank_in(WORLD), size = size_of(WORLD), arguments = argv;
+    for (int i = 0; i < LENGTH(scenarios); i++) {
+        if (strcmp(argv[1], scenarios[i].name)) continue;
+        int served = scenarios[i].run();
+        if (rank == 0 && served >= -1) printf(served < 0 ? "expecting some\n" : "expecting %d\n", served);
+        return MPI_Finalize();
+    }
+    CHECK(0, "no scenario is called %s", argv[1]);
+}
