@@ -2,8 +2,10 @@
 # make test                             runs every test
 # make plugins                          builds every component as a plugin, in target/plugins
 # make install PREFIX=DIR [DESTDIR=DIR] installs them; FROM=DIR takes an existing build from there
-# make dist                             packs them as a tarball, and builds the PyTorch wheel, in target/dist
+# make dist                             packs them as a tarball, and builds the wheel, in target/dist
 # make bench [ONLY="shm tcp"]           repeats the figures of docs/performance.md; INSTALLED=DIR measures that install
+# make bench-apps [ONLY="qe fft"]       times real MPI applications with and without Tutti; it takes INSTALLED too
+# make test-mpi-suites [OPTIONS=--help] runs MPICH's and mpi4py's tests with and without Tutti; it takes INSTALLED too
 # make gpu-kit                          builds what tests a real GPU, in target/gpu-kit
 
 PREFIX ?= /usr/local
@@ -18,7 +20,7 @@ NCCL_TESTS = all_gather all_reduce alltoall alltoallv broadcast gather hypercube
 home = $(if $(filter ~/%,$(firstword $1)),$(HOME)$(subst ^~,,^$1),$1)
 install: export tree = $(call home,$(DESTDIR))$(call home,$(PREFIX))
 install: export built = $(or $(FROM),$(or $(CARGO_TARGET_DIR),target)/release)
-plugins bench tarball wheel gpu-kit: export target = $(or $(CARGO_TARGET_DIR),target)
+plugins bench bench-apps test-mpi-suites tarball wheel gpu-kit: export target = $(or $(CARGO_TARGET_DIR),target)
 tarball: export name = tutti-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-$(shell uname -m)-linux
 
 # Puts the bundle $1 in the directory $2, under the name of each component that the crates $3 link.
@@ -35,7 +37,7 @@ define complete
 	"$$tree/bin/tutti" completions $1 >"$$tree/share/$2"
 endef
 
-.PHONY: build plugins test install bench dist tarball wheel gpu-kit
+.PHONY: build plugins test test-mpi-suites install bench bench-apps dist tarball wheel gpu-kit
 
 # Without the default features, the library and the command link only the host path, and the bundle the rest.
 build:
@@ -73,10 +75,13 @@ install: $(if $(FROM),,build)
 	$(call complete,zsh,zsh/site-functions/_tutti)
 	$(call complete,fish,fish/vendor_completions.d/tutti.fish)
 
-bench: export installed = $(or $(call home,$(INSTALLED)),$(target)/bench/tutti)
-bench:
+bench bench-apps test-mpi-suites: export installed = $(or $(call home,$(INSTALLED)),$(target)/bench/tutti)
+bench: script = tools/bench/run.py
+bench-apps: script = tools/mpi-bench/applications.py
+test-mpi-suites: script = tools/mpi-bench/suites.py
+bench bench-apps test-mpi-suites:
 	@$(if $(INSTALLED),,$(MAKE) install DESTDIR= PREFIX="$$installed" >&2)
-	@$(PYTHON) tools/bench/run.py "$$installed" $(ONLY)
+	@$(PYTHON) $(script) "$$installed" $(ONLY) $(OPTIONS)
 
 dist: tarball wheel
 

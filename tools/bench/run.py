@@ -41,6 +41,10 @@ def need_hosts() -> None:
     need("iproute2 and user namespaces", "tools/netns/hosts", "--rate", "1gbit", "true")
 
 
+def need_peer(name: str) -> None:
+    need(f"what `tools/mpi-bench/fetch-peer {name}` fetches", "tools/mpi-bench/fetch-peer", name)
+
+
 def show(*command: str | Path) -> str:
     """Prints a command's output, even if it fails for falling short of its own target."""
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
@@ -66,12 +70,14 @@ def show_test(target: str, name: str) -> None:
 class Bench:
     def __init__(self, prefix: Path, turns: int) -> None:
         self.tutti, self.library, self.turns = prefix / "bin/tutti", prefix / "lib/libucc.so.1", turns
+        self.prefix = prefix
+        self.front = prefix / "lib/libtutti_mpi.so"
         self.summary: list[tuple[str, ...]] = []
 
     def compare(self, job: str, options: str) -> None:
-        need("Open MPI, from micromamba or conda", "tools/mpi-bench/fetch-peer", "openmpi")
+        need_peer("openmpi")
         options += f" --turns {self.turns} --seconds 0.01 --collectives {COLLECTIVES}"
-        table = show("tools/mpi-bench/compare.py", "--lib", self.library, *options.split())
+        table = show("tools/mpi-bench/compare.py", "--lib", self.front, *options.split())
         [ratios] = re.findall(r"ratio: (.*)\. Lowest: (.*)\. Over stock UCC: (.*)\.", table)
         self.summary.append((job, *ratios))
 
@@ -81,6 +87,19 @@ class Bench:
     def ucx(self) -> None:
         self.compare("2 ranks, `tl/ucp` on UCX's shared memory", "--ucx --sizes 8,1K,16K,256K,4M")
         self.compare("2 ranks, `tl/ucp` on UCX's TCP", "--ucx --tcp --sizes 8,1K,16K,256K,4M")
+
+    def under(self, peer: str, title: str) -> None:
+        need_peer(peer)
+        self.compare(f"2 ranks, shared memory, under {title}", f"--under {peer}")
+
+    def mpi_hosts(self) -> None:
+        need_hosts()
+        need_peer("openmpi")
+        show("tools/mpi-bench/hosts.py", self.prefix, "--turns", str(self.turns))
+
+    def mpi_start(self) -> None:
+        need_peer("openmpi")
+        show("tools/mpi-bench/start.py", self.prefix, "--turns", str(5 * self.turns))
 
     def zero_copy(self) -> None:
         sweep = "perf allreduce --ranks 2 -b 16K -e 64M -f 4 -n 50 -w 10 -a 3"
@@ -171,6 +190,10 @@ def cores() -> int:
 
 SECTIONS: dict[str, tuple[str, Callable[[Bench], object]]] = {
     "shm": ("Shared memory, 2 ranks", lambda bench: bench.compare("2 ranks, shared memory", "")),
+    "mpich": ("Under MPICH", lambda bench: bench.under("mpich", "MPICH")),
+    "intelmpi": ("Under Intel MPI", lambda bench: bench.under("intelmpi", "Intel MPI")),
+    "mpi-hosts": ("MPI between hosts", Bench.mpi_hosts),
+    "mpi-start": ("Starting an MPI job", Bench.mpi_start),
     "shm5": (f"Shared memory, 5 ranks on {cores()} cores", lambda bench: bench.crowd(5, "20,20K,5M")),
     "shm8": (f"Shared memory, 8 ranks on {cores()} cores", lambda bench: bench.crowd(8, "32,16K,4M")),
     "zero-copy": ("Zero-copy buffers", Bench.zero_copy),

@@ -14,17 +14,39 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum collective { ALLGATHER, ALLREDUCE, ALLTOALL, BARRIER, BCAST, GATHER, REDUCE, REDUCE_SCATTER, SCATTER, COLLECTIVES };
-static const char *const NAMES[COLLECTIVES] = {"allgather", "allreduce", "alltoall",       "barrier", "bcast",
-                                               "gather",    "reduce",    "reduce_scatter", "scatter"};
+enum collective {
+    ALLGATHER, ALLREDUCE, ALLTOALL, BARRIER, BCAST, EXSCAN, GATHER, REDUCE, REDUCE_SCATTER, SCAN, SCATTER
+};
+/* How a call describes its blocks, which are all alike: by one count, by arrays of counts, or of types too. */
+enum form { PLAIN, VECTOR, TYPED };
+
+static const struct call {
+    const char *name;
+    enum collective collective;
+    enum form form;
+} CALLS[] = {
+    {"allgather", ALLGATHER, PLAIN}, {"allgatherv", ALLGATHER, VECTOR},
+    {"allreduce", ALLREDUCE, PLAIN}, {"alltoall", ALLTOALL, PLAIN},
+    {"alltoallv", ALLTOALL, VECTOR}, {"alltoallw", ALLTOALL, TYPED},
+    {"barrier", BARRIER, PLAIN},     {"bcast", BCAST, PLAIN},
+    {"exscan", EXSCAN, PLAIN},       {"gather", GATHER, PLAIN},
+    {"gatherv", GATHER, VECTOR},     {"reduce", REDUCE, PLAIN},
+    {"reduce_scatter", REDUCE_SCATTER, PLAIN}, {"reduce_scatterv", REDUCE_SCATTER, VECTOR},
+    {"scan", SCAN, PLAIN},           {"scatter", SCATTER, PLAIN},
+    {"scatterv", SCATTER, VECTOR},   {NULL},
+};
 
 enum { BATCHES = 7, FLOATS_PER_LINE = 16, PERIOD = 1021 /* A prime, so that a misplaced block shows. */ };
 
 static int rank, ranks;
 
 struct point {
+    const char *name;
     enum collective collective;
+    enum form form;
     int block, input_count, root;
+    int *counts, *offsets; /* For each rank. */
+    MPI_Datatype *types;
     float *input, *output;
     unsigned calls; /* So far. It varies the data. */
 };
@@ -46,6 +68,21 @@ static void write_input(struct point *p, int step) {
     for (int i = 0; i < p->input_count; i += step) p->input[i] = value(rank, p->calls, i);
 }
 
+static void call_with_arrays(struct point *p) {
+    float *in = p->input, *out = p->output;
+    int n = p->block, root = p->root, *counts = p->counts, *at = p->offsets;
+    MPI_Comm world = MPI_COMM_WORLD;
+    switch (p->collective) {
+    case ALLGATHER: MPI_Allgatherv(in, n, MPI_FLOAT, out, counts, at, MPI_FLOAT, world); break;
+    case GATHER: MPI_Gatherv(in, n, MPI_FLOAT, out, counts, at, MPI_FLOAT, root, world); break;
+    case REDUCE_SCATTER: MPI_Reduce_scatter(in, out, counts, MPI_FLOAT, MPI_SUM, world); break;
+    case SCATTER: MPI_Scatterv(in, counts, at, MPI_FLOAT, out, n, MPI_FLOAT, root, world); break;
+    default:
+        if (p->form == TYPED) MPI_Alltoallw(in, counts, at, p->types, out, counts, at, p->types, world);
+        else MPI_Alltoallv(in, counts, at, MPI_FLOAT, out, counts, at, MPI_FLOAT, world);
+    }
+}
+
 static void call(struct point *p) {
     float *in = p->input, *out = p->output;
     int n = p->block, root = p->root;
@@ -55,9 +92,11 @@ static void call(struct point *p) {
     case ALLREDUCE: MPI_Allreduce(in, out, n, MPI_FLOAT, MPI_SUM, world); break;
     case ALLTOALL: MPI_Alltoall(in, n, MPI_FLOAT, out, n, MPI_FLOAT, world); break;
     case BCAST: MPI_Bcast(in, n, MPI_FLOAT, root, world); break;
+    case EXSCAN: MPI_Exscan(in, out, n, MPI_FLOAT, MPI_SUM, world); break;
     case GATHER: MPI_Gather(in, n, MPI_FLOAT, out, n, MPI_FLOAT, root, world); break;
     case REDUCE: MPI_Reduce(in, out, n, MPI_FLOAT, MPI_SUM, root, world); break;
     case REDUCE_SCATTER: MPI_Reduce_scatter_block(in, out, n, MPI_FLOAT, MPI_SUM, world); break;
+    case SCAN: MPI_Scan(in, out, n, MPI_FLOAT, MPI_SUM, world); break;
     case SCATTER: MPI_Scatter(in, n, MPI_FLOAT, out, n, MPI_FLOAT, root, world); break;
     default: MPI_Barrier(world);
     }
@@ -66,16 +105,18 @@ static void call(struct point *p) {
 static void check(const struct point *p) {
     enum collective c = p->collective;
     if (rank != p->root && (c == GATHER || c == REDUCE)) return;
-    int is_sum = c == ALLREDUCE || c == REDUCE || c == REDUCE_SCATTER;
+    if (rank == 0 && c == EXSCAN) return;
+    int is_sum = c == ALLREDUCE || c == REDUCE || c == REDUCE_SCATTER || c == SCAN || c == EXSCAN;
+    int terms = !is_sum ? 1 : c == SCAN ? rank + 1 : c == EXSCAN ? rank : ranks;
     const float *output = c == BCAST ? p->input : p->output;
     float firsts = 0;
-    for (int from = 0; from < ranks; from++) firsts += value(from, p->calls, 0);
+    for (int from = 0; from < terms; from++) firsts += value(from, p->calls, 0);
     for (int slot = 0; slot < (joins_output(c) ? ranks : 1); slot++) {
         float first = is_sum ? firsts : value(joins_output(c) ? slot : p->root, p->calls, 0);
-        int offset = splits_input(c) ? rank * p->block : 0, terms = is_sum ? ranks : 1, wrong = 0;
+        int offset = splits_input(c) ? rank * p->block : 0, wrong = 0;
         for (int i = 0; i < p->block; i++)
             wrong |= output[slot * p->block + i] != first + (float)(terms * ((offset + i) % PERIOD));
-        if (wrong) stop("wrong result from", NAMES[c]);
+        if (wrong) stop("wrong result from", p->name);
     }
 }
 
@@ -83,7 +124,8 @@ static void write_and_call(struct point *p, int step) {
     p->calls++;
     p->root = p->root + 1 < ranks ? p->root + 1 : 0;
     write_input(p, step);
-    call(p);
+    if (p->form == PLAIN) call(p);
+    else call_with_arrays(p);
 }
 
 /* The slowest rank's seconds for one call. */
@@ -109,11 +151,19 @@ static float *allocate(int count) {
     return memset(buffer, 0xff, bytes);
 }
 
-static double measure(enum collective c, long bytes, double budget) {
-    struct point p = {.collective = c};
+static double measure(const struct call *kind, long bytes, double budget) {
+    enum collective c = kind->collective;
+    int counts[ranks], offsets[ranks];
+    MPI_Datatype types[ranks];
+    struct point p = {kind->name, c, kind->form, .counts = counts, .offsets = offsets, .types = types};
     p.block = (int)(bytes / sizeof(float) / (splits_input(c) || joins_output(c) ? ranks : 1));
     if (c == BARRIER) p.block = 0;
-    else if (p.block == 0) stop("too few bytes for", NAMES[c]);
+    else if (p.block == 0) stop("too few bytes for", p.name);
+    for (int peer = 0; peer < ranks; peer++) {
+        counts[peer] = p.block;
+        offsets[peer] = peer * p.block * (p.form == TYPED ? sizeof(float) : 1);
+        types[peer] = MPI_FLOAT;
+    }
     p.input = allocate(p.input_count = p.block * (splits_input(c) ? ranks : 1));
     p.output = allocate(p.block * (joins_output(c) ? ranks : 1));
 
@@ -139,10 +189,10 @@ int main(int argc, char **argv) {
         long bytes;
         if (sscanf(argv[i], "%31[^:]:%ld", name, &bytes) != 2 || bytes < 0 || bytes > 1L << 32)
             stop("expected COLLECTIVE:BYTES with at most 4 GiB, not", argv[i]);
-        int c = 0;
-        while (c < COLLECTIVES && strcmp(NAMES[c], name) != 0) c++;
-        if (c == COLLECTIVES) stop("there is no collective called", name);
-        double seconds = measure(c, bytes, atof(argv[1]));
+        const struct call *kind = CALLS;
+        while (kind->name && strcmp(kind->name, name) != 0) kind++;
+        if (!kind->name) stop("there is no collective called", name);
+        double seconds = measure(kind, bytes, atof(argv[1]));
         if (rank == 0) printf("result %s %ld %.4f\n", name, bytes, seconds * 1e6);
     }
     return MPI_Finalize();

@@ -2,7 +2,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <sched.h>
-#include <stdatomic.h>
+#include <unistd.h>
 
 typedef unsigned progress_function(void *worker);
 
@@ -14,3 +14,7 @@ unsigned ucp_worker_progress(void *worker) {
     if (events == 0) sched_yield();
     return events;
 }
+
+/* Hydra gives each rank a session. Linux may schedule sessions as groups, and a rank then yields to nobody.
+ * Hydra needs only a process group, to signal. */
+pid_t setsid(void) { return setpgid(0, 0) == 0 ? getpid() : -1; }
