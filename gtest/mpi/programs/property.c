@@ -325,20 +325,20 @@ static char *packed_pairs(char *buffer, int count, MPI_Datatype type) {
 
 static void run_reference(const struct call *c) {
     struct call plain = *c;
-    if (c->sent || c->held) {
+    /* MPICH 4.0 crashes in some reductions in place, so the input comes from the copy of the arena. */
+    if (c->collective >= ALLREDUCE && c->send.buffer == MPI_IN_PLACE) plain.send.buffer = before + (c->recv.buffer - arena);
+    if (c->sent) {
         int position = 0;
-        plain.send.buffer = packed_pairs(c->send.buffer, c->sent, c->recv.type);
+        plain.send.buffer = packed_pairs(plain.send.buffer, c->sent, c->recv.type);
         plain.recv.buffer = packed_pairs(c->recv.buffer, c->held, c->recv.type);
         plain.recv.type = MPI_2INT;
         CHECK(run(&plain, 1) == MPI_SUCCESS);
         if (c->held) MPI_Unpack(plain.recv.buffer, 8 * c->held, &position, c->recv.buffer, c->held, c->recv.type, MPI_COMM_SELF);
-        if (c->sent) free(plain.send.buffer);
+        free(plain.send.buffer);
         if (c->held) free(plain.recv.buffer);
         return;
     }
-    /* MPICH 4.0 crashes in a reduce in place whose root is not rank 0. */
-    if (c->collective == REDUCE && c->send.buffer == MPI_IN_PLACE) plain.send.buffer = before + (c->recv.buffer - arena);
-    else plain.send = packed(&c->send, c->collective == ALLTOALLW);
+    plain.send = packed(&plain.send, c->collective == ALLTOALLW);
     plain.recv = packed(&c->recv, c->collective == ALLTOALLW);
     CHECK(run(&plain, 1) == MPI_SUCCESS);
     for (int i = 0, position = 0; i < c->recv.blocks; i++)
@@ -391,8 +391,7 @@ static int prepare_reduction(struct call *c, int rank, int size, int scale, int 
         c->recv.buffer = c->send.buffer, c->send.buffer = MPI_IN_PLACE;
         undefined.start = c->recv.buffer + results * extent, undefined.end = c->recv.buffer + inputs * extent;
     }
-    if (!reduction.kind && c->send.buffer == MPI_IN_PLACE) c->held = inputs;
-    else if (!reduction.kind) c->sent = inputs, c->held = has_result ? results : 0;
+    if (!reduction.kind) c->sent = inputs, c->held = has_result ? results : 0;
     if (c->collective == EXSCAN && rank == 0) undefined.start = c->recv.buffer, undefined.end = c->recv.buffer + count * extent;
     if (has_result && (reduction.type == MPI_LONG_DOUBLE || reduction.type == MPI_LONG_DOUBLE_INT))
         long_doubles.start = c->recv.buffer, long_doubles.count = results, long_doubles.stride = (int)extent;
