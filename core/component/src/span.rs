@@ -57,6 +57,14 @@ impl Span {
         Self { address: self.address.wrapping_add(offset), len }
     }
 
+    /// The same part of `new` as this is of `old`, if it is one. The two are equally long.
+    #[inline(always)]
+    pub fn moved(self, old: Self, new: Self) -> Option<Self> {
+        let offset = self.address.wrapping_sub(old.address);
+        (offset < new.len && self.len <= new.len - offset)
+            .then_some(Self { address: new.address.wrapping_add(offset), len: self.len })
+    }
+
     /// Both spans as one, if `next` starts where this one ends.
     #[inline]
     pub fn join(self, next: Self) -> Option<Self> {

@@ -175,6 +175,12 @@ pub trait Transport: Send {
         false
     }
 
+    /// Moves a reusable task that is not running to another input and output in host memory, and says whether
+    /// it could. They have the lengths of the old ones, and overlap as those did.
+    fn rebind(&mut self, _task: TaskId, _buffers: [Span; 2]) -> bool {
+        false
+    }
+
     /// Starts a task that is not running. After an error no [`Completion`] follows.
     fn post(&mut self, task: TaskId, name: CallName) -> Result<Posted>;
 

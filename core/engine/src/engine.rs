@@ -273,6 +273,17 @@ impl<L: Link> Transport for Engine<L> {
         true
     }
 
+    fn rebind(&mut self, id: TaskId, buffers: [Span; 2]) -> bool {
+        let task = self.tasks[id as usize].as_mut().expect("init came first");
+        // Lending changes the script and the window.
+        let can_lend = |span: &Span| span.len() >= LEND_FROM && self.mailbox.link.can_lend(*span);
+        let is_alike = task.call.lendable == [false; 2] && !buffers.iter().any(can_lend);
+        if is_alike {
+            task.rebind(buffers);
+        }
+        is_alike
+    }
+
     fn post(&mut self, id: TaskId, name: CallName) -> Result<Posted> {
         self.start(id, name, 0)
     }

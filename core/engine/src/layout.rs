@@ -125,6 +125,12 @@ impl Layout {
         }
     }
 
+    /// Moves the input and the output, and gives the old ones.
+    #[inline]
+    pub fn rebind(&mut self, [input, output]: [Span; 2]) -> [Span; 2] {
+        [std::mem::replace(&mut self.input.span, input), std::mem::replace(&mut self.output.span, output)]
+    }
+
     #[inline]
     fn sizing(&self, home: Home) -> &Blocks {
         match home {

@@ -115,6 +115,25 @@ pub(crate) struct Script {
 }
 
 impl Script {
+    /// Moves every span from the `old` input and output to the `new` ones.
+    #[inline]
+    pub fn rebind(&mut self, old: [Span; 2], new: [Span; 2]) {
+        let shift = |span: &mut Span| {
+            *span = span.moved(old[0], new[0]).or_else(|| span.moved(old[1], new[1])).unwrap_or(*span);
+        };
+        for action in &mut self.actions {
+            match &mut action.work {
+                Work::Send { data: span, .. } | Work::Receive { dst: span, .. } => shift(span),
+                Work::Reduce { dst, sources: [left, right], .. } => {
+                    [dst, left, right].into_iter().for_each(shift)
+                }
+                Work::Copy { dst, src } => [dst, src].into_iter().for_each(shift),
+                Work::Listed { .. } => {}
+            }
+        }
+        self.lists.spans.iter_mut().for_each(shift);
+    }
+
     pub fn resolve(&mut self, call: &Call, segment: usize, scratch: Span) {
         let Self { actions, lists } = self;
         actions.clear();

@@ -110,6 +110,20 @@ impl Task {
         }
     }
 
+    /// Moves it to another input and output.
+    #[inline]
+    pub fn rebind(&mut self, buffers: [Span; 2]) {
+        let old = self.call.layout.rebind(buffers);
+        // Where the two buffers touch, the script may have joined a piece of each into one span.
+        let [input, output] = old;
+        let holds = |outer: Span, inner: Span| inner.moved(outer, outer).is_some();
+        let touch = input.join(output).or(output.join(input)).is_some() || input.overlaps(output);
+        self.is_resolved &= !touch || holds(input, output) || holds(output, input);
+        if self.is_resolved {
+            self.lanes[0].script.rebind(old, buffers);
+        }
+    }
+
     /// Goes back to the start, for a run called `name`. A short task will look `linger` times for
     /// messages that have not come.
     #[inline(always)]

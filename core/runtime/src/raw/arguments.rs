@@ -9,7 +9,7 @@ use tutti_component::{
 };
 
 /// Nothing is mapped below this address, so a block there comes from a NULL buffer.
-const FIRST_ADDRESS: i128 = 4096;
+pub(super) const FIRST_ADDRESS: i128 = 4096;
 
 /// One of a call's two buffers, under UCC's names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]

@@ -4,15 +4,15 @@ use std::fmt::Display;
 
 use smallvec::SmallVec;
 use tutti_component::{
-    CallName, CollType, Collective, Devices, MemoryType, Packer, Rank, Result, Schedule, Services, TaskId,
-    TeamId, bail,
+    CallName, CollType, Collective, Devices, MemoryType, Packer, Rank, Result, Schedule, Services, Span,
+    TaskId, TeamId, bail,
 };
 
 use super::arguments::{self, Seat};
 use super::components::OpenLayer;
 use super::graph::GraphRun;
 use super::meeting::{Contenders, KeptCall, touches_host};
-use super::memo::MemoKey;
+use super::memo::Lookup;
 use super::scheduler::Scheduler;
 use super::tasks::{Phase, Route, Task};
 use super::teams::{TeamState, Teams};
@@ -40,16 +40,42 @@ impl Scheduler {
     ) -> Result<&'static Request> {
         let state = self.teams.check(owner, incarnation)?;
         let seat = seat(state, arguments)?;
-        let key = MemoKey::new(incarnation, arguments, seat.root, seat.root == seat.rank);
-        if let Some(key) = key.filter(|_| options.active_set.is_none())
-            && let Some(task) = self.memo.recall(&key, &mut self.tasks)
-            // The addresses may have been freed and given to a device since.
-            && (!self.has_device || is_on_host(&self.devices, key.addresses()))
-        {
-            return Ok(issue(state, task, options));
-        }
-        let id = self.prepare(owner, seat, arguments, options.active_set)?;
+        let lookup =
+            if options.active_set.is_none() { self.memo.look_at(incarnation, arguments, seat) } else { None };
+        let cached = lookup.as_ref().and_then(
+            #[inline(always)]
+            |lookup| self.memo.find(lookup, &self.tasks).filter(|&id| self.reuse(id, lookup)),
+        );
+        let id = match cached {
+            Some(id) => id,
+            None => self.prepare(owner, seat, arguments, options.active_set, lookup.as_ref())?,
+        };
         Ok(issue(&mut self.teams[owner], &mut self.tasks[id], options))
+    }
+
+    /// Binds a cached task to the addresses of a call of its shape, and says whether it could.
+    #[inline(always)]
+    fn reuse(&mut self, id: TaskId, lookup: &Lookup) -> bool {
+        let cached = &self.tasks[id].cached;
+        if !cached.has_addresses_of(lookup) {
+            return self.rebind(id, lookup);
+        }
+        // The addresses may have been freed and given to a device since.
+        !self.has_device || is_on_host(&self.devices, cached.spans())
+    }
+
+    #[inline(never)]
+    fn rebind(&mut self, id: TaskId, lookup: &Lookup) -> bool {
+        let task = &mut self.tasks[id];
+        let (Route::Transport(slot), Some(spans)) = (&task.route, task.cached.moved_to(lookup)) else {
+            return false;
+        };
+        let is_rebound = (!self.has_device || is_on_host(&self.devices, spans))
+            && self.transports.open[*slot].transport.rebind(id, spans);
+        if is_rebound {
+            task.cached.bind(lookup, spans);
+        }
+        is_rebound
     }
 
     /// Like `init`, for buffers that only `packer` can reach. It gives `None`, and leaves the team as
@@ -63,11 +89,7 @@ impl Scheduler {
         packer: &Packer,
     ) -> Result<Option<&'static Request>> {
         let seat = seat(self.teams.check(owner, incarnation)?, arguments)?;
-        let id = self.prepare(owner, seat, arguments, None)?;
-        // The next call at these made-up addresses has another packer.
-        if let Some(slot) = self.tasks[id].memo_slot.take() {
-            self.memo.slots[slot as usize] = None;
-        }
+        let id = self.prepare(owner, seat, arguments, None, None)?;
         match self.tasks[id].route {
             Route::Transport(slot) if self.transports.open[slot].transport.set_packer(id, packer) => {
                 Ok(Some(issue(&mut self.teams[owner], &mut self.tasks[id], options)))
@@ -87,17 +109,22 @@ impl Scheduler {
         mut seat: Seat,
         arguments: &impl Arguments,
         active_set: Option<ActiveSet>,
+        lookup: Option<&Lookup>,
     ) -> Result<TaskId> {
         let (kind, mut team, mut channel) = (arguments.kind(), owner, self.teams[owner].incarnation);
-        let key = MemoKey::new(channel, arguments, seat.root, seat.root == seat.rank)
-            .filter(|_| active_set.is_none());
+        if let Some(lookup) = lookup
+            && let Some(id) = self.memo.find_by_address(lookup, &self.tasks)
+            && self.reuse(id, lookup)
+        {
+            return Ok(id);
+        }
         if let Some(set) = active_set {
             let root = seat.root;
             (team, seat) = active_team(&mut self.teams, owner, kind, set, seat)?;
             // With the root in the name, a send and a receive between one pair may share a tag.
             channel = mix(self.teams[team].incarnation, root.into());
         }
-        let memo_slot = key.filter(|_| self.trace < Level::Diag).and_then(|key| self.vacate(&key));
+        let memo_slot = lookup.filter(|_| self.trace < Level::Diag).and_then(|lookup| self.vacate(lookup));
 
         let call = arguments::check(arguments, seat, &self.devices, &mut self.extents)?;
         let mut id = self.tasks.next();
@@ -130,6 +157,7 @@ impl Scheduler {
         } else {
             route(&mut self.layers, &mut self.transports, &mut self.teams, (team, id), &call, order, trace)?
         };
+        let spans = [call.input.span, call.output.span];
         let mut is_reusable = call.bytes <= MEMO_BYTES
             && call.memory() == MemoryType::Host
             && self.transports.can_reuse(&route);
@@ -151,18 +179,15 @@ impl Scheduler {
             let Route::Meeting(meeting) = &self.tasks[id].route else { unreachable!("it was just convened") };
             is_reusable &= self.transports.can_reuse(&self.tasks[meeting.poll].route);
         }
-        if let (Some(key), Some(slot), true) = (key, memo_slot, is_reusable) {
-            let task = &mut self.tasks[id];
-            (task.memo_key, task.memo_slot, self.memo.slots[slot]) = (key, Some(slot as u8), Some(id));
+        if let (Some(lookup), Some(slot), true) = (lookup, memo_slot, is_reusable) {
+            self.memo.insert(slot, id, lookup, spans, &mut self.tasks);
         }
         Ok(id)
     }
 
-    /// An empty slot for `key`, at the cost of a parked task if need be.
-    fn vacate(&mut self, key: &MemoKey) -> Option<usize> {
-        // Taking turns keeps a stale task from holding one of the two for ever.
-        let first = key.slot() ^ self.memo.take_turn();
-        let slots = [first, first ^ 1];
+    /// An empty slot for a call, at the cost of a parked task if need be.
+    fn vacate(&mut self, lookup: &Lookup) -> Option<usize> {
+        let slots = self.memo.places(lookup, &self.tasks);
         slots.into_iter().find(|&slot| self.memo.slots[slot].is_none()).or_else(|| {
             let parked = |slot: usize| {
                 Some((slot, self.memo.slots[slot].filter(|&id| self.tasks[id].phase == Phase::Parked)?))
@@ -184,8 +209,8 @@ fn seat(team: &TeamState, arguments: &impl Arguments) -> Result<Seat> {
 }
 
 #[inline(never)]
-fn is_on_host(devices: &Devices, addresses: [usize; 2]) -> bool {
-    addresses.into_iter().all(|address| address == 0 || devices.identify(address) == MemoryType::Host)
+fn is_on_host(devices: &Devices, spans: [Span; 2]) -> bool {
+    spans.into_iter().all(|span| span.is_empty() || devices.identify(span.address()) == MemoryType::Host)
 }
 
 /// Names a prepared task, and hands it to the client.

@@ -6,7 +6,7 @@ use tutti_component::{CallName, Error, TaskId, TeamId, error};
 
 use super::graph::GraphRun;
 use super::meeting::Meeting;
-use super::memo::MemoKey;
+use super::memo::Cached;
 use super::patrol::Wait;
 use super::trigger::Trigger;
 use super::{Callback, Context, Options, Request};
@@ -25,7 +25,7 @@ pub(super) enum Route {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
     Free,
-    /// Finalized by the client, and kept for an identical call.
+    /// Finalized by the client, and kept for a call of the same shape.
     Parked,
     /// It may be posted.
     Ready,
@@ -63,7 +63,8 @@ pub(super) struct Task {
     pub failure: Option<Error>,
     /// The other ranks hear of that failure anyway.
     pub is_known_to_all: bool,
-    pub memo_key: MemoKey,
+    /// Valid while it has a slot in the request cache.
+    pub cached: Cached,
     pub memo_slot: Option<u8>,
 }
 
@@ -184,7 +185,7 @@ impl Tasks {
                 trigger: None,
                 failure: None,
                 is_known_to_all: false,
-                memo_key: MemoKey::default(),
+                cached: Cached::default(),
                 memo_slot: None,
             });
         }
