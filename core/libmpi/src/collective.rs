@@ -19,7 +19,7 @@ impl Allgather {
     pub fn start(mpi: &'static Mpi, comm: Comm, contribution: Vec<u8>) -> Result<Self> {
         let len = count(contribution.len())?;
         let mut all = vec![0; contribution.len() * mpi.size(comm).map_err(failed)? as usize];
-        let byte = mpi.type_of(Scalar::Uint8)?;
+        let byte = mpi.byte;
         let mut request = 0usize;
         // SAFETY: the buffers have these lengths, and stay where they are until the request completes.
         unsafe {

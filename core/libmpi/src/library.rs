@@ -40,7 +40,8 @@ functions! {
     Add_error_class Add_error_code Add_error_string Allgather Allgatherv Allreduce Barrier Bcast Comm_call_errhandler
     Comm_create_group Comm_create_keyval Comm_free Comm_get_attr Comm_get_parent Comm_group Comm_rank
     Comm_set_attr Comm_set_errhandler Comm_size Comm_split Comm_test_inter Grequest_complete Grequest_start
-    Group_free Group_incl Iallgather Pack Query_thread Reduce Reduce_local Test Type_create_keyval Type_free
+    Group_free Group_incl Iallgather Isend Pack Query_thread Recv_init Reduce Reduce_local Request_free
+    Test Type_create_keyval Type_free
     Type_get_attr Type_get_contents Type_get_envelope Type_get_extent Type_get_true_extent Type_set_attr
     Type_size_x Wait;
     Type_get_contents_c: "PMPI_Type_get_contents_c",
@@ -58,6 +59,7 @@ pub struct Mpi {
     pub(crate) functions: Functions,
     /// The bits of a word that a handle fills.
     pub(crate) handle_mask: usize,
+    pub(crate) byte: usize,
     pub(crate) comm_null: usize,
     pub(crate) comm_world: usize,
     pub(crate) datatype_null: usize,
@@ -73,6 +75,7 @@ impl Mpi {
                 constants: abi.constants(),
                 functions: Functions::find()?,
                 handle_mask: if abi == Abi::Mpich { u32::MAX as usize } else { usize::MAX },
+                byte: value(abi, &Constant::BYTE)?,
                 comm_null: value(abi, &Constant::COMM_NULL)?,
                 comm_world: value(abi, &Constant::COMM_WORLD)?,
                 datatype_null: value(abi, &Constant::DATATYPE_NULL)?,

@@ -123,7 +123,7 @@ pub static TYPES: &[(Constant, Category)] = &[
     (handle("C_BOOL", 0x4c00_013f, "c_bool", 0x238), Bool),
     (handle("CXX_BOOL", 0x4c00_0133, "cxx_bool", 0x239), Bool),
     (handle("LOGICAL", 0x4c00_041d, "logical", 0x218), Logical),
-    (handle("BYTE", 0x4c00_010d, "byte", 0x247), Byte),
+    (Constant::BYTE, Byte),
     (handle("FLOAT_INT", 0x8c00_0000, "float_int", 0x228), Pair),
     (handle("DOUBLE_INT", 0x8c00_0001, "double_int", 0x229), Pair),
     (handle("LONG_INT", 0x8c00_0002, "long_int", 0x22a), Pair),

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use crate::{Abi, Code, Mpi};
+use crate::{Abi, Code, Mpi, OwnedComm};
+
+static SIGNAL: [u8; 1] = [0];
 
 /// `MPIX_STREAM_NULL` of MPICH.
 const DEFAULT_STREAM: usize = 0x3c00_0000;
@@ -141,5 +143,39 @@ impl Mpi {
                 _ => Err(Code(self.constants.err_other)),
             }
         }
+    }
+}
+
+/// Messages from a process to itself, which complete a persistent request.
+impl Mpi {
+    /// Stores at `request` a persistent receive of empty messages with `tag`, and gives its handle.
+    ///
+    /// # Safety
+    /// `request` is the address of an `MPI_Request`.
+    pub unsafe fn expect_signals(&self, comm: &OwnedComm, tag: c_int, request: usize) -> Result<usize, Code> {
+        // SAFETY: the buffer is empty, and the call fills in `request`.
+        unsafe {
+            call!(self.functions.Recv_init, SIGNAL.as_ptr(), 0, self.byte, 0, tag, comm.0.0, request)?;
+            Ok(self.handle_at(request, 0))
+        }
+    }
+
+    /// Completes such a receive. A failure is a message that is too long, so that the receive fails too.
+    pub fn signal(&self, comm: &OwnedComm, tag: c_int, has_succeeded: bool) {
+        let mut request = 0usize;
+        // SAFETY: the buffer is static. A blocking send could enter the progress engine that calls this.
+        _ = unsafe {
+            call!(
+                self.functions.Isend,
+                SIGNAL.as_ptr(),
+                !has_succeeded,
+                self.byte,
+                0,
+                tag,
+                comm.0.0,
+                &raw mut request
+            )
+            .and_then(|()| call!(self.functions.Request_free, &raw mut request))
+        };
     }
 }

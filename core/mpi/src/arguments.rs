@@ -73,6 +73,7 @@ pub struct Words {
     pub op: usize,
     pub root: usize,
     pub comm: usize,
+    pub info: usize,
     pub request: usize,
 }
 
@@ -122,8 +123,9 @@ impl<'a> Arguments<'a> {
         self.words.root as u32
     }
 
-    pub fn request(&self) -> usize {
-        self.words.request
+    /// The address of the program's request.
+    pub fn request(&self) -> Result<usize, Reason> {
+        Some(self.words.request).filter(|&address| address != 0).ok_or(Reason::InvalidArgument)
     }
 
     #[inline(always)]

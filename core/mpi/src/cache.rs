@@ -26,15 +26,15 @@ impl<T> Cache<T> {
         }
     }
 
-    /// The value of `comm`, for the length of a call on that communicator.
+    /// The value of the communicator with this handle, for the length of a call on that communicator.
     #[inline(always)]
-    pub fn get(&self, comm: Comm) -> Option<&T> {
-        let (handle, value) = &self.slots[usize::from(hash(comm.handle()))];
+    pub fn get(&self, comm: usize) -> Option<&T> {
+        let (handle, value) = &self.slots[usize::from(hash(comm))];
         // Only this thread inserts this communicator, so the value is its own if the handle is before and after.
         let before = handle.load(Acquire);
         let value = value.load(Acquire);
         // SAFETY: `owners` keeps the value until the communicator is deleted, which is after its calls have ended.
-        (before == comm.handle() && handle.load(Acquire) == before).then(|| unsafe { &*value })
+        (before == comm && comm != 0 && handle.load(Acquire) == before).then(|| unsafe { &*value })
     }
 
     /// Gives the slot of `comm` to its value, which `make` provides if there is none yet.

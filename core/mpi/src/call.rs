@@ -54,7 +54,14 @@ impl Call<'_> {
     /// Whether the runtime can take its buffers as they are.
     #[inline(always)]
     pub fn is_direct(&self) -> bool {
-        !matches!(self.src, Data::Mapped(_)) && !matches!(self.dst, Data::Mapped(_))
+        match (&self.src, &self.dst) {
+            (Data::Mapped(_), _) | (_, Data::Mapped(_)) => false,
+            // The runtime takes a reduce-scatter in place only if the result goes where this rank's block was.
+            (Data::Contiguous { address: src, .. }, Data::Contiguous { address: dst, .. }) => {
+                src != dst || !matches!(self.kind, CollType::ReduceScatter | CollType::ReduceScatterv)
+            }
+            _ => true,
+        }
     }
 
     #[inline(always)]

@@ -39,6 +39,7 @@ pub struct Served {
     pub fabric: Option<Arc<Fabric>>,
     /// Whether its non-blocking calls are served.
     pub serves_nonblocking: bool,
+    pub serves_persistent: bool,
 }
 
 pub struct Communicator {

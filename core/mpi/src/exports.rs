@@ -7,9 +7,10 @@ use std::ffi::c_int;
 use std::mem::transmute;
 
 use crate::arguments::{Arguments, Collective, Words};
-use crate::forward::{Export, narrowed};
+use crate::forward::{Export, UNAVAILABLE, narrowed};
 use crate::front::{Front, Model};
-use crate::serve::{Mode, serve};
+use crate::persistent;
+use crate::serve::{Mode, is_left, serve};
 
 macro_rules! word {
     ($parameter:ident) => {
@@ -61,27 +62,30 @@ macro_rules! collectives {
                 serve(front, Collective::$collective, Mode::$mode, unsafe { Arguments::new(front.mpi, words, is_large) })
             }
 
+            #[inline(always)]
             fn plain(Words { $($parameter,)+ .. }: Words) -> c_int {
                 static PLAIN: Export = Export::new($name);
-                PLAIN.host().map_or_else(|| PLAIN.missing(), |host| pass!(host $(, $parameter)+))
+                PLAIN.host().map_or(UNAVAILABLE, |host| pass!(host $(, $parameter)+))
             }
 
             export!($name, EXPORT, ($($parameter),+) {
-                let words = Words { $($parameter,)+ ..Words::default() };
-                Front::get().and_then(|front| intercept(front, &words, false)).unwrap_or_else(|| plain(words))
+                let words = || Words { $($parameter,)+ ..Words::default() };
+                let front = Front::get().filter(|front| !is_left(front, Collective::$collective, Mode::$mode, words().comm));
+                front.and_then(|front| intercept(front, &words(), false)).unwrap_or_else(|| plain(words()))
             });
 
-            collectives!(@large $collective $name, intercept, plain, ($($parameter),+));
+            collectives!(@large $collective $mode $name, intercept, plain, ($($parameter),+));
         };
     )+};
     (@large Barrier $($rest:tt)+) => {};
-    (@large $collective:ident $name:literal, $intercept:ident, $plain:ident, ($($parameter:ident),+)) => {
+    (@large $collective:ident $mode:ident $name:literal, $intercept:ident, $plain:ident, ($($parameter:ident),+)) => {
         export!(concat!($name, "_c"), EXPORT, ($($parameter),+) {
-            let words = Words { $($parameter,)+ ..Words::default() };
-            Front::get().and_then(|front| $intercept(front, &words, true)).unwrap_or_else(|| match EXPORT.host() {
+            let words = || Words { $($parameter,)+ ..Words::default() };
+            let front = Front::get().filter(|front| !is_left(front, Collective::$collective, Mode::$mode, words().comm));
+            front.and_then(|front| $intercept(front, &words(), true)).unwrap_or_else(|| match EXPORT.host() {
                 Some(host) => pass!(host $(, $parameter)+),
                 // SAFETY: the words are the arguments of the call that is under way.
-                None => unsafe { narrowed(words, Collective::$collective == Collective::ReduceScatter, $plain) },
+                None => unsafe { narrowed(words(), Collective::$collective == Collective::ReduceScatter, $plain) },
             })
         });
     };
@@ -106,7 +110,7 @@ collectives! {
     "Scatter": Blocking Scatter(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, root, comm);
     "Scatterv": Blocking Scatterv(sendbuf, sendcounts, sdispls, sendtype, recvbuf, recvcount, recvtype, root, comm);
 
-    // The non-blocking v-collectives are missing, because narrowed copies of their arrays would have to outlive the call.
+    // Only blocking v-collectives are here, because narrowed copies of their arrays would have to outlive the call.
     "Iallgather": Nonblocking Allgather(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, comm, request);
     "Iallreduce": Nonblocking Allreduce(sendbuf, recvbuf, recvcount, recvtype, op, comm, request);
     "Ialltoall": Nonblocking Alltoall(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, comm, request);
@@ -116,10 +120,20 @@ collectives! {
     "Ireduce": Nonblocking Reduce(sendbuf, recvbuf, recvcount, recvtype, op, root, comm, request);
     "Ireduce_scatter_block": Nonblocking ReduceScatterBlock(sendbuf, recvbuf, recvcount, recvtype, op, comm, request);
     "Iscatter": Nonblocking Scatter(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, root, comm, request);
+
+    "Allgather_init": Persistent Allgather(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, comm, info, request);
+    "Allreduce_init": Persistent Allreduce(sendbuf, recvbuf, recvcount, recvtype, op, comm, info, request);
+    "Alltoall_init": Persistent Alltoall(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, comm, info, request);
+    "Barrier_init": Persistent Barrier(comm, info, request);
+    "Bcast_init": Persistent Bcast(recvbuf, recvcount, recvtype, root, comm, info, request);
+    "Gather_init": Persistent Gather(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, root, comm, info, request);
+    "Reduce_init": Persistent Reduce(sendbuf, recvbuf, recvcount, recvtype, op, root, comm, info, request);
+    "Reduce_scatter_block_init": Persistent ReduceScatterBlock(sendbuf, recvbuf, recvcount, recvtype, op, comm, info, request);
+    "Scatter_init": Persistent Scatter(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, root, comm, info, request);
 }
 
 fn init(export: &Export, model: Model, call: impl FnOnce(usize) -> c_int) -> c_int {
-    let code = export.host().map_or_else(|| export.missing(), call);
+    let code = export.host().map_or(UNAVAILABLE, call);
     if let Some(front) = Front::get().filter(|_| code == 0) {
         front.after_init(model);
     }
@@ -127,7 +141,7 @@ fn init(export: &Export, model: Model, call: impl FnOnce(usize) -> c_int) -> c_i
 }
 
 fn finalize(export: &Export, model: Model, call: impl FnOnce(usize) -> c_int) -> c_int {
-    let finalize_host = || export.host().map_or_else(|| export.missing(), call);
+    let finalize_host = || export.host().map_or(UNAVAILABLE, call);
     match Front::get() {
         Some(front) => front.finalize(model, finalize_host),
         None => finalize_host(),
@@ -148,4 +162,28 @@ export!("Finalize", EXPORT, () {
 });
 export!("Session_finalize", EXPORT, (session) {
     finalize(&EXPORT, Model::Session, |host| pass!(host, session))
+});
+
+/// Calls `action` with each of the `count` requests at `address`, if any could be a persistent collective.
+#[inline(always)]
+fn for_each_request(address: usize, count: c_int, action: fn(usize)) {
+    if let Some(front) = Front::get().filter(|_| persistent::is_in_use() && address != 0) {
+        // SAFETY: the program passed an array of that many requests.
+        (0..count).for_each(|index| action(unsafe { front.mpi.handle_at(address, index as usize) }));
+    }
+}
+
+export!("Start", EXPORT, (request) {
+    let code = EXPORT.host().map_or(UNAVAILABLE, |host| pass!(host, request));
+    for_each_request(request, (code == 0).into(), persistent::start);
+    code
+});
+export!("Startall", EXPORT, (count, requests) {
+    let code = EXPORT.host().map_or(UNAVAILABLE, |host| pass!(host, count, requests));
+    for_each_request(requests, if code == 0 { count as c_int } else { 0 }, persistent::start);
+    code
+});
+export!("Request_free", EXPORT, (request) {
+    for_each_request(request, 1, persistent::free);
+    EXPORT.host().map_or(UNAVAILABLE, |host| pass!(host, request))
 });

@@ -6,7 +6,10 @@ use std::sync::OnceLock;
 use tutti_libmpi::loader;
 
 use crate::arguments::Words;
-use crate::summary::say;
+
+/// What a function returns that the host lacks. Only a weakly linked program can call one, and mpi4py takes this
+/// number to mean that the function is not implemented.
+pub const UNAVAILABLE: c_int = 0xaaaa_aaaa_u32 as c_int;
 
 /// `MPI_ERR_COUNT` in every ABI.
 const ERR_COUNT: c_int = 2;
@@ -34,14 +37,6 @@ impl Export {
     #[inline(always)]
     pub fn profiler(&self) -> Option<usize> {
         *self.profiler.get_or_init(|| loader::profiler(&format!("MPI_{}", self.name)))
-    }
-
-    /// The outcome of a call that has nowhere to go.
-    #[cold]
-    pub fn missing(&self) -> c_int {
-        say(&format!("the program called MPI_{}, which no loaded library defines", self.name));
-        // Every ABI has an error class with this number, which is `MPI_ERR_OTHER` in two of the three.
-        16
     }
 }
 

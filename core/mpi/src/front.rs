@@ -104,10 +104,16 @@ impl Front {
         })
     }
 
+    /// The state of the communicator in an argument, if that is at hand.
+    #[inline(always)]
+    pub fn cached(&self, word: usize) -> Option<&Communicator> {
+        self.communicators.get(self.mpi.handle(word))
+    }
+
     /// The state of `comm`. If that is invalid, the host tells an error handler.
     #[inline(always)]
     pub fn communicator(&self, comm: Comm) -> Result<&Communicator, Code> {
-        self.communicators.get(comm).map_or_else(|| self.find(comm), Ok)
+        self.communicators.get(comm.handle()).map_or_else(|| self.find(comm), Ok)
     }
 
     #[cold]
@@ -186,7 +192,8 @@ impl Front {
     fn shut_down(&self) {
         self.communicators.values().iter().for_each(|communicator| self.forget(communicator));
         self.datatypes.reset();
-        crate::nonblocking::reset();
+        crate::hook::reset();
+        crate::persistent::reset();
         let Shared { context, summary, is_spawned, .. } = std::mem::take(&mut *self.shared.lock());
         if !is_spawned && self.config.core().flag(&MPI_SUMMARY) {
             summary.print();

@@ -8,34 +8,54 @@ use std::sync::Arc;
 
 use tutti::raw::{Options, Request, Team};
 use tutti_component::CollType::*;
-use tutti_component::{Packer, Rank, Result};
+use tutti_component::{Packer, Rank, Result, Status};
 
 use crate::arguments::Array;
 use crate::call::{Call, Data};
+use crate::outcome::{Outcome, Unserved};
 use crate::pack::{Scratch, Streams, UserBuffer};
 use crate::typemap::Typemap;
 
 /// The most bytes that are staged where they could be streamed. They stay in the cache, and staging takes fewer steps.
 const STAGED_BYTES: usize = 16 << 10;
 
-/// What must last as long as an indirect request.
+/// A buffer of the program's, and the scratch that stands in for its first `len` bytes.
+struct Staged {
+    buffer: UserBuffer,
+    scratch: Scratch,
+    len: usize,
+    is_read: bool,
+    is_written: bool,
+}
+
+/// What must last as long as a request.
 #[derive(Default)]
 pub struct Staging {
-    scratch: [Option<Scratch>; 2],
-    /// The buffer that gets the result, the side whose scratch holds that, and its length.
-    result: Option<(UserBuffer, usize, usize)>,
+    sides: [Option<Staged>; 2],
     /// This rank's own block is longer than the place where it belongs.
-    pub is_truncated: bool,
+    is_truncated: bool,
 }
 
 impl Staging {
-    /// Delivers the result of a request that has succeeded.
-    pub fn deliver(&self) {
-        if let Some((buffer, side, len)) = &self.result
-            && let Some(scratch) = &self.scratch[*side]
-        {
-            buffer.fill(scratch, *len);
-        }
+    /// Packs the input, before each post.
+    #[inline]
+    pub fn load(&self) {
+        self.sides
+            .iter()
+            .flatten()
+            .filter(|side| side.is_read)
+            .for_each(|side| side.buffer.pack_into(&side.scratch, side.len));
+    }
+
+    /// Unpacks the result of a run that has succeeded.
+    #[inline]
+    pub fn deliver(&self) -> Outcome {
+        self.sides
+            .iter()
+            .flatten()
+            .filter(|side| side.is_written)
+            .for_each(|side| side.buffer.unpack_from(&side.scratch, side.len));
+        if self.is_truncated { Err(Unserved::Truncated) } else { Ok(()) }
     }
 }
 
@@ -108,8 +128,27 @@ impl Side {
     }
 }
 
-/// Inits `call`. With `stages_own_block`, this rank's own block goes through scratch whatever its layout.
-pub fn init(
+/// Inits any call.
+#[inline]
+pub fn init(team: &Team, call: &Call<'_>, options: &Options) -> Outcome<(&'static Request, Staging)> {
+    let first = match call.is_direct() {
+        true => init_direct(team, call, options).map(|request| (request, Staging::default())),
+        false => init_moved(team, call, options, false),
+    };
+    match first {
+        Err(error) if error.status() == Status::InvalidParam => init_moved(team, call, options, true),
+        outcome => outcome,
+    }
+    .map_err(Unserved::refusal)
+}
+
+#[inline(never)]
+fn init_direct(team: &Team, call: &Call<'_>, options: &Options) -> Result<&'static Request> {
+    team.init(call, options)
+}
+
+/// Inits `call` with its buffers streamed or staged. With `stages_own_block`, this rank's own block goes through scratch whatever its layout.
+fn init_moved(
     team: &Team,
     call: &Call<'_>,
     options: &Options,
@@ -123,7 +162,10 @@ pub fn init(
     let own = usize::from(matches!(call.kind, ReduceScatter | ReduceScatterv | Scatter | Scatterv));
     let mut staging = Staging::default();
     let mut moves = sides.each_ref().map(|side| side.as_ref().is_some_and(|side| !side.is_contiguous()));
-    let mut stages_own_block = stages_own_block;
+    // In place, the result of a reduce-scatter goes to the start of its input.
+    let starts = sides.each_ref().map(|side| side.as_ref().and_then(|side| side.map.start()));
+    let mut stages_own_block =
+        stages_own_block || own == 1 && call.kind.reduces() && starts[0].is_some() && starts[0] == starts[1];
     if let Some(len) = own_block_len(call, &sides, 1 - own, team.rank(), team.size())
         && let Some(side) = sides[own].as_mut().filter(|side| side.len != len)
     {
@@ -155,14 +197,12 @@ pub fn init(
             (_, 0) => (true, false),
             _ => (call.in_place, true),
         };
-        let scratch = if is_read { side.buffer().to_scratch(side.len)? } else { Scratch::new(side.len)? };
+        let scratch = Scratch::new(side.len)?;
         side.moved_to = Some(scratch.address());
-        staging.scratch[index] = Some(scratch);
-        if is_written {
-            staging.result = Some((side.buffer(), index, side.len));
-        }
+        staging.sides[index] =
+            Some(Staged { buffer: side.buffer(), scratch, len: side.len, is_read, is_written });
     }
-    Ok((team.init(&moved(call, &sides), options)?, staging))
+    Ok((init_direct(team, &moved(call, &sides), options)?, staging))
 }
 
 /// The length of this rank's block in the side of a gather or scatter that holds all blocks, if it has that side.

@@ -22,6 +22,7 @@ mod flatten;
 #[allow(unsafe_code)]
 mod forward;
 mod front;
+mod hook;
 #[allow(unsafe_code)]
 mod indirect;
 #[allow(unsafe_code)]
@@ -29,6 +30,7 @@ mod nonblocking;
 mod outcome;
 #[allow(unsafe_code)]
 mod pack;
+mod persistent;
 #[allow(unsafe_code)]
 mod reducer;
 mod serve;

@@ -1,7 +1,9 @@
 //! Why a call was not served, or did not succeed.
 
-use tutti_component::Error;
-use tutti_libmpi::Code;
+use std::ffi::c_int;
+
+use tutti_component::{Error, Status};
+use tutti_libmpi::{Code, Mpi};
 
 /// Why a call is left to the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::FromRepr)]
@@ -33,7 +35,7 @@ pub enum Reason {
     Operation,
     #[strum(to_string = "between hosts the MPI runs such a call as fast")]
     BetweenHosts,
-    #[strum(to_string = "the MPI cannot advance such a non-blocking call of Tutti's")]
+    #[strum(to_string = "the MPI cannot advance such a non-blocking or persistent call of Tutti's")]
     NonBlocking,
     #[strum(to_string = "no component offers it under these settings")]
     NoComponent,
@@ -67,6 +69,30 @@ impl From<Code> for Unserved {
 impl From<Error> for Unserved {
     fn from(error: Error) -> Self {
         Self::Failed(error)
+    }
+}
+
+impl Unserved {
+    /// The error code of a call that has failed.
+    #[cold]
+    pub fn code(&self, mpi: &Mpi) -> c_int {
+        match self {
+            Self::Reported(code) => code.0,
+            Self::Failed(error) => mpi.error_code(&format!("tutti: {error}")),
+            Self::Truncated => mpi.constants.err_truncate,
+            Self::Left(_) => mpi.constants.err_other,
+        }
+    }
+
+    /// What becomes of a call that the runtime would not init. Components decline alike on all ranks.
+    #[cold]
+    pub fn refusal(error: Error) -> Self {
+        tracing::debug!("a call is refused: {error}");
+        match error.status() {
+            Status::NotSupported => Reason::NoComponent.into(),
+            Status::InvalidParam => Reason::InvalidArgument.into(),
+            _ => error.into(),
+        }
     }
 }
 

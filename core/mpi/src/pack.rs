@@ -121,23 +121,20 @@ impl UserBuffer {
         Self(map)
     }
 
-    pub fn len(&self) -> usize {
-        self.0.len()
+    /// Packs up to `len` bytes of it.
+    pub fn pack_into(&self, scratch: &Scratch, len: usize) {
+        // SAFETY: the buffer is valid, and both are that long.
+        unsafe { pack(&self.0, 0, 0, scratch.address() as *mut u8, self.common_len(scratch, len)) };
     }
 
-    /// Packs it into new scratch of `len` bytes, as far as it fits.
-    pub fn to_scratch(&self, len: usize) -> Result<Scratch> {
-        let scratch = Scratch::new(len)?;
-        // SAFETY: the buffer is valid, and the scratch has room.
-        unsafe { pack(&self.0, 0, 0, scratch.address() as *mut u8, len.min(self.len())) };
-        Ok(scratch)
+    /// Unpacks up to `len` bytes into it.
+    pub fn unpack_from(&self, scratch: &Scratch, len: usize) {
+        // SAFETY: the buffer is valid, and both are that long.
+        unsafe { unpack(&self.0, 0, 0, scratch.address() as *const u8, self.common_len(scratch, len)) };
     }
 
-    /// Unpacks `len` bytes of `scratch` into it, as far as they fit.
-    pub fn fill(&self, scratch: &Scratch, len: usize) {
-        let len = len.min(self.len()).min(scratch.0.as_ref().map_or(0, |buffer| buffer.span().len()));
-        // SAFETY: the buffer is valid, and the scratch is that long.
-        unsafe { unpack(&self.0, 0, 0, scratch.address() as *const u8, len) };
+    fn common_len(&self, scratch: &Scratch, len: usize) -> usize {
+        len.min(self.0.len()).min(scratch.0.as_ref().map_or(0, |buffer| buffer.span().len()))
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Once;
+use std::time::Duration;
 
 use tutti::log::COLL_TRACE;
 use tutti::raw::{Options, Request};
@@ -13,20 +15,52 @@ use crate::call::Call;
 use crate::communicator::{Communicator, Served};
 use crate::describe::Description;
 use crate::front::Front;
-use crate::indirect::{self, Staging};
 use crate::outcome::{Outcome, Reason, Unserved};
-use crate::{nonblocking, setup};
+use crate::{indirect, nonblocking, persistent, setup};
 
 /// Polls of a waiting call for each turn that the host gets.
 const POLLS_PER_TURN: u32 = 8;
 /// Polls before the host's first turn in a call between hosts, whose stages are mostly over by then.
 const POLLS_BEFORE_TURNS: u32 = 256;
 
+/// How long a launcher gets to end a job that has lost a rank. Open MPI's takes a second.
+const LAUNCHER_TIME: Duration = Duration::from_secs(3);
+
 /// Whether a call waits for its collective.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
     Blocking,
     Nonblocking,
+    Persistent,
+}
+
+/// Whether the communicator alone shows that a call goes to the host, which is then counted. It costs a few loads.
+#[inline(always)]
+pub fn is_left(front: &Front, collective: Collective, mode: Mode, comm: usize) -> bool {
+    let Some(communicator) = front.cached(comm).filter(|_| !front.is_tracing) else { return false };
+    served_by(communicator, collective, mode).inspect_err(|&reason| communicator.count_left(reason)).is_err()
+}
+
+/// What serves such a call on a communicator, or `None` if that is not set up yet.
+#[inline(always)]
+fn served_by(
+    communicator: &Communicator,
+    collective: Collective,
+    mode: Mode,
+) -> Result<Option<&Served>, Reason> {
+    match communicator.verdict.get() {
+        Some(&Err(reason)) => Err(reason),
+        None if mode != Mode::Blocking => Err(Reason::NotSetUp),
+        None => Ok(None),
+        Some(Ok(served)) if mode == Mode::Nonblocking && !served.serves_nonblocking => {
+            Err(Reason::NonBlocking)
+        }
+        Some(Ok(served)) if mode == Mode::Persistent && !served.serves_persistent => Err(Reason::NonBlocking),
+        Some(Ok(Served { fabric: Some(_), .. })) if !tutti_tl_mpi::has_stages(collective.kind()) => {
+            Err(Reason::BetweenHosts)
+        }
+        Some(Ok(served)) => Ok(Some(served)),
+    }
 }
 
 /// Serves a call and gives its error code, or gives `None` if the host is to run it.
@@ -41,11 +75,9 @@ pub fn serve(
         Ok(communicator) => communicator,
         Err(code) => return Some(code.0),
     };
-    let outcome = match communicator.verdict.get() {
-        Some(&Err(reason)) => Err(reason.into()),
-        None if mode == Mode::Nonblocking => Err(Reason::NotSetUp.into()),
-        verdict => {
-            let served = verdict.and_then(|verdict| verdict.as_ref().ok());
+    let outcome = match served_by(communicator, collective, mode) {
+        Err(reason) => Err(reason.into()),
+        Ok(served) => {
             let attempt = AssertUnwindSafe(
                 #[inline(always)]
                 || attempt(front, communicator, served, collective, mode, arguments),
@@ -78,15 +110,6 @@ fn attempt(
     mode: Mode,
     arguments: Arguments<'_>,
 ) -> Outcome {
-    match served {
-        Some(served) if mode == Mode::Nonblocking && !served.serves_nonblocking => {
-            return Err(Reason::NonBlocking.into());
-        }
-        Some(Served { fabric: Some(_), .. }) if !tutti_tl_mpi::has_stages(collective.kind()) => {
-            return Err(Reason::BetweenHosts.into());
-        }
-        _ => {}
-    }
     let &Communicator { comm, rank, size, .. } = communicator;
     let reducer = (mode == Mode::Blocking).then_some(&*communicator.reducer);
     let call =
@@ -100,7 +123,8 @@ fn attempt(
     }
     match mode {
         Mode::Blocking => run(front, served, &call),
-        Mode::Nonblocking => nonblocking::start(front, served, &call, arguments),
+        Mode::Nonblocking => nonblocking::start(front.mpi, served, &call, arguments),
+        Mode::Persistent => persistent::init(front.mpi, served, &call, arguments),
     }
 }
 
@@ -115,43 +139,17 @@ fn run(front: &Front, served: &Served, call: &Call<'_>) -> Outcome {
         Ok(None) => Ok(()),
         Ok(Some(request)) => Ok(wait(front, served, request)?),
         Err(error) if error.status() == Status::InvalidParam => run_indirect(front, served, call, &options),
-        Err(error) => Err(refusal(error)),
+        Err(error) => Err(Unserved::refusal(error)),
     }
 }
 
 #[inline(never)]
 fn run_indirect(front: &Front, served: &Served, call: &Call<'_>, options: &Options) -> Outcome {
-    let (request, staging) = init(served, call, options)?;
+    let (request, staging) = indirect::init(&served.team, call, options)?;
+    staging.load();
     request.post()?;
     wait(front, served, request)?;
-    staging.deliver();
-    if staging.is_truncated { Err(Unserved::Truncated) } else { Ok(()) }
-}
-
-/// Inits any call.
-pub fn init(served: &Served, call: &Call<'_>, options: &Options) -> Outcome<(&'static Request, Staging)> {
-    let first = match call.is_direct() {
-        true => served.team.init(call, options).map(|request| (request, Staging::default())),
-        false => indirect::init(&served.team, call, options, false),
-    };
-    match first {
-        Err(error) if error.status() == Status::InvalidParam => {
-            indirect::init(&served.team, call, options, true)
-        }
-        outcome => outcome,
-    }
-    .map_err(refusal)
-}
-
-/// What becomes of a call that the runtime would not init. Components decline alike on all ranks.
-#[cold]
-fn refusal(error: Error) -> Unserved {
-    tracing::debug!("a call is refused: {error}");
-    match error.status() {
-        Status::NotSupported => Reason::NoComponent.into(),
-        Status::InvalidParam => Reason::InvalidArgument.into(),
-        _ => error.into(),
-    }
+    staging.deliver()
 }
 
 /// Waits for a request and finalizes it. A peer may be unable to join the call until one of this rank's sends
@@ -183,21 +181,35 @@ fn wait(front: &Front, Served { team, fabric, .. }: &Served, request: &Request) 
 #[cold]
 fn trace_left(communicator: &Communicator, collective: Collective, mode: Mode, reason: Reason) {
     if communicator.rank == 0 {
-        let (prefix, size) = (if mode == Mode::Nonblocking { "i" } else { "" }, communicator.size);
-        tracing::info!(target: COLL_TRACE, "left {prefix}{collective} on {size} ranks to the MPI: {reason}");
+        let (prefix, suffix) = match mode {
+            Mode::Blocking => ("", ""),
+            Mode::Nonblocking => ("i", ""),
+            Mode::Persistent => ("", "_init"),
+        };
+        let size = communicator.size;
+        tracing::info!(target: COLL_TRACE, "left {prefix}{collective}{suffix} on {size} ranks to the MPI: {reason}");
+    }
+}
+
+/// When a peer has died or called `MPI_Abort`, its launcher is about to end the job with that rank's status.
+/// An error handler that aborted first would replace the status with its own.
+fn wait_for_launcher(error: &Error) {
+    static ONCE: Once = Once::new();
+    if error.status() == Status::Failed {
+        ONCE.call_once(|| std::thread::sleep(LAUNCHER_TIME));
     }
 }
 
 /// Passes a failure to the communicator's error handler, and gives its code.
 #[cold]
 fn raise(front: &Front, communicator: &Communicator, failure: Unserved) -> c_int {
-    let mpi = front.mpi;
-    let code = match failure {
-        Unserved::Reported(code) => return code.0,
-        Unserved::Failed(error) => mpi.error_code(&format!("tutti: {error}")),
-        Unserved::Truncated | Unserved::Left(_) => mpi.constants.err_truncate,
-    };
+    let code = failure.code(front.mpi);
+    match failure {
+        Unserved::Reported(_) => return code,
+        Unserved::Failed(error) => wait_for_launcher(&error),
+        _ => {}
+    }
     communicator.served.add(1);
-    mpi.raise(communicator.comm, code);
+    front.mpi.raise(communicator.comm, code);
     code
 }

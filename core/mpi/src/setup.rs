@@ -14,10 +14,10 @@ use crate::communicator::{Communicator, Served};
 use crate::front::{AUTO, Front};
 use crate::outcome::Reason;
 
-/// The calls that repay a set-up, which costs as much as a few dozen small ones.
-const USUAL_WAIT: u64 = 32;
+/// The calls that repay a set-up, which costs about what this many small ones gain.
+const USUAL_WAIT: u64 = 128;
 /// A call counts once more for each this many bytes.
-const BYTES_PER_CALL: usize = 16 << 10;
+const BYTES_PER_CALL: usize = 4 << 10;
 /// The world of a small job is set up at once: nearly every program goes on using it, and it takes milliseconds.
 const SMALL_JOB: Rank = 256;
 
@@ -30,6 +30,7 @@ const HAS_GPU: u8 = 2;
 const HAS_FAILED: u8 = 4;
 const HAS_NO_FABRIC: u8 = 8;
 const HAS_NO_HOOK: u8 = 16;
+const HAS_NO_WORLD: u8 = 32;
 
 /// Counts a valid blocking call of `bytes` bytes, and sets the communicator up if it is time.
 #[cold]
@@ -69,6 +70,7 @@ fn set_up(front: &Front, communicator: &Communicator) -> Result<Result<Served, R
         (HAS_FAILED, matches!(context, Some(Err(_)))),
         (HAS_NO_FABRIC, !Fabric::has_room()),
         (HAS_NO_HOOK, front.mpi.progress_hook().is_none()),
+        (HAS_NO_WORLD, !front.shared.lock().has_world),
     ];
     let objections = channel.vote(objections.iter().filter(|(_, holds)| *holds).map(|(bit, _)| bit).sum())?;
     let context = match context {
@@ -84,8 +86,9 @@ fn set_up(front: &Front, communicator: &Communicator) -> Result<Result<Served, R
     let team = channel.agree(team, |team| _ = team.destroy())?;
     team.make_home()?;
     let shape = team.shape()?;
-    let mut served =
-        Served { team, fabric: None, serves_nonblocking: objections & HAS_NO_HOOK == 0 && shape.nodes == 1 };
+    let serves_nonblocking = objections & HAS_NO_HOOK == 0 && shape.nodes == 1;
+    let serves_persistent = serves_nonblocking && objections & HAS_NO_WORLD == 0;
+    let mut served = Served { team, fabric: None, serves_nonblocking, serves_persistent };
     if shape.nodes == 1 || !team.transports()?.iter().any(|tl| tl.manifest.name == tutti_tl_mpi::NAME) {
         return Ok(Ok(served));
     }

@@ -1,6 +1,7 @@
 """Collectives from mpi4py, which loads its MPI late and calls the large-count functions wherever it finds them."""
 
 from array import array
+from contextlib import suppress
 
 from mpi4py import MPI  # type: ignore[import-not-found]
 
@@ -29,6 +30,10 @@ def keep_first(first: memoryview, second: memoryview, _: object) -> None:
 lowest = array("i", [rank + 3])
 world.Allreduce(MPI.IN_PLACE, lowest, MPI.Op.Create(keep_first, commute=False))
 assert lowest[0] == 3
+
+# The front exports this function, so it must say for an older MPI that there is none.
+with suppress(NotImplementedError):
+    MPI.COMM_SELF.Barrier_init().Free()
 
 assert world.allgather({"rank": rank}) == [{"rank": peer} for peer in range(size)]
 if rank == 0:

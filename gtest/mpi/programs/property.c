@@ -6,11 +6,13 @@
  * MPI packs each block, runs its collective on plain integers, and unpacks the result. */
 #include "common.h"
 
-enum { MAX_RANKS = 16, ARENA = 48 << 20, GUARD = 64 };
+enum { MAX_RANKS = 16, ARENA = 48 << 20, REPEATS = 3 };
 enum { ALLGATHER, ALLGATHERV, ALLTOALL, ALLTOALLV, ALLTOALLW, BCAST, GATHER, GATHERV, SCATTER, SCATTERV,
        ALLREDUCE, REDUCE, REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, SCAN, EXSCAN, BARRIER, COLLECTIVES };
 
-static uint64_t common_state, own_state;
+static uint64_t common_state, own_state, data_state;
+/* The bytes after each buffer. Each call is repeated with others, which moves its buffers or makes them touch. */
+static int guard;
 static char *arena, *before, *expected;
 static size_t used;
 static MPI_Datatype made[4096];
@@ -122,9 +124,9 @@ static MPI_Datatype random_type(int ints, int depth) {
 
 static char *allocate(size_t bytes) {
     char *start = arena + used;
-    size_t len = (bytes + GUARD + 15) / 16 * 16;
+    size_t len = (bytes + guard + 15) / 16 * 16;
     CHECK(used + len <= ARENA);
-    for (size_t i = 0; i < len; i += 4) *(int *)(start + i) = own(1 << 30);
+    for (size_t i = 0; i < len; i += 4) *(int *)(start + i) = draw_from(&data_state, 1 << 30);
     used += len;
     return start;
 }
@@ -238,7 +240,7 @@ static char *operands(const struct reduction *reduction, int count) {
 }
 
 struct call {
-    int collective, root, is_large, is_nonblocking;
+    int collective, root, is_large, is_nonblocking, is_persistent;
     /* With a user's operation, the elements in the two buffers. */
     int sent, held;
     struct side send, recv;
@@ -251,8 +253,17 @@ struct call {
 #else
 #define LARGE(name, ...)
 #endif
+#if MPI_VERSION >= 4 || OMPI_MAJOR_VERSION >= 5
+#define PERSISTENT(name, ...)                                                                  \
+    if (c->is_nonblocking && c->is_persistent && !on_host)                                     \
+        return MPI_##name##_init(__VA_ARGS__, MPI_INFO_NULL, &request) || MPI_Start(&request) || \
+               MPI_Wait(&request, MPI_STATUS_IGNORE) || MPI_Request_free(&request)
+#else
+#define PERSISTENT(name, ...)
+#endif
 #define PLAIN(name, ...) return (on_host ? HOST(name) : MPI_##name)(__VA_ARGS__)
 #define EITHER(name, nonblocking, ...)                                                                      \
+    PERSISTENT(name, __VA_ARGS__);                                                                          \
     if (c->is_nonblocking && !on_host) return MPI_##nonblocking(__VA_ARGS__, &request) || MPI_Wait(&request, MPI_STATUS_IGNORE); \
     LARGE(name, __VA_ARGS__);                                                                               \
     PLAIN(name, __VA_ARGS__)
@@ -406,7 +417,7 @@ static void clear_undefined(void) {
 
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
-    int seed = atoi(argv[1]), cases = atoi(argv[2]), serves_nonblocking = argc > 3, world_rank = rank_in(MPI_COMM_WORLD), served = 0;
+    int seed = atoi(argv[1]), cases = atoi(argv[2]), has_hook = argc > 3, world_rank = rank_in(MPI_COMM_WORLD), served = 0;
     MPI_Comm comms[3] = {MPI_COMM_WORLD};
     MPI_Op user_op;
     MPI_Comm_split(MPI_COMM_WORLD, 0, (world_rank + 1) % size_of(MPI_COMM_WORLD) * (seed % 2 ? 1 : -1), &comms[1]);
@@ -415,16 +426,17 @@ int main(int argc, char **argv) {
     for (int i = 0; i < LENGTH(comms); i++) MPI_Barrier(comms[i]), served++;
     arena = malloc(ARENA), before = malloc(ARENA), expected = malloc(ARENA);
 
-    for (int number = 0; number < cases; number++) {
-        common_state = (uint64_t)seed << 32 | (unsigned)number, common(2);
+    for (int number = 0; number < REPEATS * cases; number++) {
+        common_state = (uint64_t)seed << 32 | (unsigned)(number / REPEATS), common(2);
         own_state = common_state + 977 * (world_rank + 1), own(2);
-        used = 0, allocate(0);
+        data_state = own_state + number, guard = (int[]){64, 0, 256}[(number + number / REPEATS) % REPEATS];
+        used = 0, allocate(16 * (1 + number % REPEATS));
         memset(&undefined, 0, sizeof undefined), memset(&long_doubles, 0, sizeof long_doubles);
         struct call c = {.collective = common(COLLECTIVES), .comm = comms[common(3)], .is_large = own(3) == 0};
         int rank = rank_in(c.comm), size = size_of(c.comm), scale = (int[]){3, 3, 20, 20, 300, 3000}[common(6)];
         int in_place = common(3) == 0;
         c.root = common(1 << 20) % size;
-        c.is_nonblocking = common(4) == 0 && serves_nonblocking;
+        c.is_nonblocking = common(3) == 0 && has_hook, c.is_persistent = common(2);
         if (size == 1) continue;
         if (c.collective < ALLREDUCE) served += prepare_movement(&c, rank, size, scale, in_place);
         else if (c.collective < BARRIER) served += prepare_reduction(&c, rank, size, scale, in_place, user_op);

@@ -68,6 +68,31 @@ static int nonblocking(void) {
     return MANY + 5;
 }
 
+/* Each start reads the buffers anew. The ranks start in different orders, beside a persistent message. */
+static int persistent(void) {
+#ifdef MPI_SESSION_NULL
+    int value, sum, spaced[3], sent, got;
+    MPI_Request requests[4];
+    MPI_Datatype strided;
+    MPI_Type_vector(2, 1, 2, MPI_INT, &strided), MPI_Type_commit(&strided);
+    MPI_Barrier(WORLD);
+    MPI_Allreduce_init(&value, &sum, 1, MPI_INT, MPI_SUM, WORLD, MPI_INFO_NULL, &requests[rank % 2]);
+    MPI_Bcast_init(spaced, 1, strided, 1, WORLD, MPI_INFO_NULL, &requests[1 - rank % 2]);
+    MPI_Recv_init(&got, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &requests[2]);
+    MPI_Send_init(&sent, 1, MPI_INT, (rank + 1) % size, 0, WORLD, &requests[3]);
+    MPI_Type_free(&strided);
+    for (int i = 0; i < 300; i++) {
+        MPI_Status statuses[4];
+        value = sent = i, spaced[0] = spaced[1] = spaced[2] = i + rank;
+        MPI_Startall(4, requests);
+        CHECK(MPI_Waitall(4, requests, statuses) == MPI_SUCCESS);
+        CHECK(sum == i * size && got == i && spaced[0] == i + 1 && spaced[1] == i + rank && spaced[2] == i + 1);
+    }
+    for (int i = 0; i < 4; i++) MPI_Request_free(&requests[i]);
+#endif
+    return 3;
+}
+
 /* Handles come back at once with other members, and MPICH has room for few more than 2,000. */
 static int communicators(void) {
     static MPI_Comm alive[2000];
@@ -87,11 +112,11 @@ static int communicators(void) {
     return 5000;
 }
 
-/* With the default settings: a communicator is set up by its 33rd small call, or by one of 512 KiB. */
+/* With the default settings: a communicator is set up by its 129th small call, or by one of 512 KiB. */
 static int lazy(void) {
     static char large[512 << 10];
     MPI_Comm comm;
-    for (int calls = 32; calls <= 35; calls += 3) {
+    for (int calls = 128; calls <= 131; calls += 3) {
         MPI_Comm_dup(WORLD, &comm);
         for (int i = 0; i < calls; i++) count_members(comm);
         MPI_Comm_free(&comm);
@@ -242,6 +267,13 @@ static int mismatch(void) {
     return 1;
 }
 
+static int aborted(void) {
+    count_members(WORLD);
+    if (rank == 1) MPI_Abort(WORLD, 42);
+    count_members(WORLD);
+    return 2;
+}
+
 /* More bytes than an int counts, strided on one rank. Few pages are ever written, which saves memory. */
 static int huge(void) {
     const size_t bytes = (size_t)2049 << 20;
@@ -282,8 +314,8 @@ static int sessions(void) {
 int main(int argc, char **argv) {
 #define S(name) {#name, name}
     const struct { const char *name; int (*run)(void); } scenarios[] = {
-        S(nothing), S(one_sum), S(progress), S(nonblocking), S(communicators), S(lazy), S(threads), S(spawn),
-        S(callback), S(file), S(invalid), S(sloppy), S(mismatch), S(huge)};
+        S(nothing), S(one_sum), S(progress), S(nonblocking), S(persistent), S(communicators), S(lazy), S(threads), S(spawn),
+        S(callback), S(file), S(invalid), S(sloppy), S(mismatch), S(aborted), S(huge)};
     if (!strcmp(argv[1], "sessions")) return sessions();
     int wanted = strcmp(argv[1], "threads") ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE, provided;
     MPI_Init_thread(&argc, &argv, wanted, &provided);

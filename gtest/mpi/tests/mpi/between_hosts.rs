@@ -12,7 +12,7 @@ fn property(ranks_per_host: u32, ranks: u32, variables: &[&str]) -> Option<std::
     job.args([EAGER, PLAIN_ALGORITHMS])
         .args(variables)
         .arg(host.compile("property", ""))
-        .args([&seed(), "400"]);
+        .args([&seed(), "200"]);
     Some(job)
 }
 

@@ -46,7 +46,7 @@ fn seed() -> String {
 }
 
 fn random_calls_match_the_mpis_own(host: &Host) {
-    let cases = if std::env::var_os("TUTTI_TEST_WHOLE").is_some() { "20000" } else { "1000" };
+    let cases = if std::env::var_os("TUTTI_TEST_WHOLE").is_some() { "10000" } else { "600" };
     for ranks in [2, 5] {
         let mut job = host.job(ranks, &[front()]);
         job.arg(EAGER).arg(host.compile("property", "")).args([&seed(), cases]);
@@ -94,6 +94,10 @@ fn nonblocking_calls_advance_in_any_mpi_call(host: &Host) {
     run_served(&mut scenario(host, 3, &[EAGER], "nonblocking"));
 }
 
+fn persistent_calls_start_again(host: &Host) {
+    run_served(&mut scenario(host, 3, &[], "persistent"));
+}
+
 fn nonblocking_calls_are_left(host: &Host) {
     let log = run(&mut scenario(host, 2, &[EAGER, "UCC_COLL_TRACE=info"], "nonblocking"));
     assert!(
@@ -106,6 +110,11 @@ fn a_failure_reaches_the_error_handler(host: &Host) {
     let log = run(&mut scenario(host, 2, &[], "mismatch"));
     let diagnoses = log.lines().filter(|line| line.starts_with("handler: ") && line.contains("mismatched"));
     assert_eq!(diagnoses.count(), 2, "{log}");
+}
+
+fn an_abort_keeps_its_status(host: &Host) {
+    let log = hosts::outcome(&mut scenario(host, 3, &[], "aborted")).unwrap_err();
+    assert!(log.ends_with("exit status: 42"), "{log}");
 }
 
 fn a_profiler_works_in_either_order(host: &Host) {
@@ -124,7 +133,7 @@ macro_rules! under {
     ($($module:ident: $kind:ident: $($test:ident)*;)+) => {$(
         mod $module {
             under!(@tests $kind: random_calls_match_the_mpis_own programs_keep_working communicators_come_and_go
-                a_failure_reaches_the_error_handler a_profiler_works_in_either_order $($test)*);
+                a_failure_reaches_the_error_handler an_abort_keeps_its_status a_profiler_works_in_either_order $($test)*);
         }
     )+};
     (@tests $kind:ident: $($test:ident)+) => {$(
@@ -140,8 +149,10 @@ macro_rules! under {
 under! {
     system_mpich: SystemMpich: fortran_in_each_binding nonblocking_calls_are_left sessions;
     system_open_mpi: SystemOpenMpi: mpi4py fortran_in_each_binding nonblocking_calls_advance_in_any_mpi_call spawned_processes_merge;
-    open_mpi: OpenMpi: mpi4py fortran_in_each_binding nonblocking_calls_advance_in_any_mpi_call spawned_processes_merge sessions;
-    mpich: Mpich: mpi4py fortran_in_each_binding nonblocking_calls_advance_in_any_mpi_call sessions counts_beyond_an_int;
+    open_mpi: OpenMpi: mpi4py fortran_in_each_binding nonblocking_calls_advance_in_any_mpi_call spawned_processes_merge sessions
+        persistent_calls_start_again;
+    mpich: Mpich: mpi4py fortran_in_each_binding nonblocking_calls_advance_in_any_mpi_call sessions counts_beyond_an_int
+        persistent_calls_start_again;
     mpich_abi: MpichAbi: nonblocking_calls_are_left sessions;
     intel_mpi: IntelMpi: mpi4py fortran_in_each_binding nonblocking_calls_are_left sessions;
 }
@@ -153,7 +164,7 @@ fn the_trace_tells_what_ran_and_why_the_rest_was_left() {
     assert_eq!(log.matches("tutti coll_trace INFO init allreduce of 4 bytes").count(), 3, "{log}");
     assert_eq!(
         log.matches("left allreduce on 2 ranks to the MPI: the communicator has had too few").count(),
-        64
+        256
     );
 }
 
@@ -190,7 +201,7 @@ fn the_summary_names_the_cause_when_nothing_was_served() {
 fn ranks_whose_settings_differ_still_decide_alike() {
     let Some(host) = Host::find(Kind::OpenMpi) else { return };
     for (setting, calls) in [
-        ("UCC_MPI_SETUP_AFTER=33", 2),
+        ("UCC_MPI_SETUP_AFTER=129", 2),
         ("UCC_TL_SHM_TUNE=allreduce:@ring", 0),
         ("UCC_CL_BASIC_TUNE=0", 0),
         ("UCC_TL_SHM_TUNE=0", 0),

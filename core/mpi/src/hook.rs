@@ -1,0 +1,61 @@
+//! Advances non-blocking and persistent collectives from the host's progress engine, during any MPI call.
+
+use std::ffi::c_int;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+
+use parking_lot::Mutex;
+use tutti::raw::{Context, Request};
+use tutti_component::Activity;
+use tutti_libmpi::{Mpi, ProgressHook};
+
+use crate::outcome::Outcome;
+
+/// [`IS_HOOKED`], plus [`ONE_REQUEST`] for each request in flight.
+static STATE: AtomicUsize = AtomicUsize::new(0);
+const IS_HOOKED: usize = 1;
+const ONE_REQUEST: usize = 2;
+
+/// The context that the hook advances.
+static CONTEXT: Mutex<Option<Context>> = Mutex::new(None);
+
+/// Posts a request, whose callback must call [`note_end`].
+pub fn post(mpi: &Mpi, context: Context, request: &Request) -> Outcome {
+    STATE.fetch_add(ONE_REQUEST, AcqRel);
+    request.post().inspect_err(|_| note_end())?;
+    let state = STATE.load(Acquire);
+    if state >= ONE_REQUEST && state & IS_HOOKED == 0 && STATE.fetch_or(IS_HOOKED, AcqRel) & IS_HOOKED == 0 {
+        *CONTEXT.lock() = Some(context);
+        let is_permanent = matches!(mpi.progress_hook(), Some(ProgressHook::Permanent));
+        mpi.add_progress_hook(if is_permanent { poll_permanently } else { poll_until_done })?;
+    }
+    Ok(())
+}
+
+pub fn note_end() {
+    STATE.fetch_sub(ONE_REQUEST, AcqRel);
+}
+
+#[inline]
+fn advance() -> Activity {
+    if STATE.load(Acquire) < ONE_REQUEST {
+        return Activity::Idle;
+    }
+    let context = *CONTEXT.lock();
+    context.map_or(Activity::Idle, Context::advance)
+}
+
+extern "C" fn poll_permanently() -> c_int {
+    (advance() == Activity::Moved).into()
+}
+
+extern "C" fn poll_until_done() -> c_int {
+    advance();
+    (STATE.load(Acquire) == IS_HOOKED && STATE.compare_exchange(IS_HOOKED, 0, AcqRel, Acquire).is_ok()).into()
+}
+
+/// Follows the host's finalisation, which drops its hooks.
+pub fn reset() {
+    STATE.store(0, Release);
+    *CONTEXT.lock() = None;
+}
