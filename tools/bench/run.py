@@ -97,6 +97,10 @@ class Bench:
         need_peer("openmpi")
         show("tools/mpi-bench/hosts.py", self.prefix, "--turns", str(self.turns))
 
+    def mpi_forms(self) -> None:
+        need_peer("openmpi")
+        show("tools/mpi-bench/forms.py", self.prefix)
+
     def mpi_start(self) -> None:
         need_peer("openmpi")
         show("tools/mpi-bench/start.py", self.prefix, "--turns", str(5 * self.turns))
@@ -192,6 +196,7 @@ SECTIONS: dict[str, tuple[str, Callable[[Bench], object]]] = {
     "shm": ("Shared memory, 2 ranks", lambda bench: bench.compare("2 ranks, shared memory", "")),
     "mpich": ("Under MPICH", lambda bench: bench.under("mpich", "MPICH")),
     "intelmpi": ("Under Intel MPI", lambda bench: bench.under("intelmpi", "Intel MPI")),
+    "mpi-forms": ("Other forms of MPI call", Bench.mpi_forms),
     "mpi-hosts": ("MPI between hosts", Bench.mpi_hosts),
     "mpi-start": ("Starting an MPI job", Bench.mpi_start),
     "shm5": (f"Shared memory, 5 ranks on {cores()} cores", lambda bench: bench.crowd(5, "20,20K,5M")),

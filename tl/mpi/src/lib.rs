@@ -25,6 +25,9 @@ pub const NAME: &str = "mpi";
 /// Below Tutti's own networks, which are open beside it only if the user names them.
 const SCORE: Score = 2;
 
+/// A shorter bcast or reduce is faster whole: the MPI's tree has as few hops between hosts, and no stage to wait for.
+const ROOTED_FROM: usize = 32 << 10;
+
 /// Whether any call of this collective is run in stages.
 #[inline]
 pub const fn has_stages(kind: CollType) -> bool {
@@ -35,8 +38,8 @@ pub const fn has_stages(kind: CollType) -> bool {
 /// Whether stages within the nodes make such a call faster than the MPI runs it whole. `bytes` is the size
 /// that selection goes by.
 pub fn gains_from_stages(kind: CollType, bytes: usize, datatype: &Datatype) -> bool {
-    let _ = bytes;
-    datatype.scalar().is_some() && has_stages(kind)
+    let is_long_enough = !kind.is_rooted() || bytes >= ROOTED_FROM;
+    has_stages(kind) && is_long_enough && datatype.scalar().is_some()
 }
 
 struct Mpi;

@@ -24,7 +24,7 @@ fn the_mpi_carries_the_stages_between_even_and_uneven_hosts() {
         let across: Vec<_> =
             log.lines().filter(|line| line.contains(&format!("on rank 0 of {ranks},"))).collect();
         assert!(served(&log) > 20 && across.iter().all(|line| line.contains("cl/hier")), "{log}");
-        for staged in ["allreduce", "barrier", "bcast"] {
+        for staged in ["allgather", "allreduce", "barrier"] {
             assert!(across.iter().any(|line| line.contains(&format!("init {staged}"))), "{staged}: {log}");
         }
         assert!(log.contains(&format!("left alltoallw on {ranks} ranks to the MPI: between hosts")), "{log}");
