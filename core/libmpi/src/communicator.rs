@@ -60,6 +60,12 @@ impl Mpi {
         Ok(self.number(self.functions.Comm_test_inter, comm)? != 0)
     }
 
+    /// `MPIX_Comm_is_revoked`, of the MPIs that have the fault-tolerance extension.
+    pub fn is_revoked(&self, comm: Comm) -> bool {
+        let function = self.functions.Comm_is_revoked;
+        function.is_some_and(|function| self.number(function, comm).is_ok_and(|flag| flag != 0))
+    }
+
     /// Whether `MPI_Comm_spawn` started this process.
     pub fn is_spawned(&self) -> bool {
         let mut parent = 0usize;

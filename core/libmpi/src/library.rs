@@ -46,6 +46,7 @@ functions! {
     Type_size_x Wait;
     Type_get_contents_c: "PMPI_Type_get_contents_c",
     Type_get_envelope_c: "PMPI_Type_get_envelope_c",
+    Comm_is_revoked: "PMPIX_Comm_is_revoked",
     Async_start: "PMPIX_Async_start",
     progress_register: "opal_progress_register",
 }

@@ -37,8 +37,9 @@ pub struct Served {
     pub team: Team,
     /// Set if it spans hosts and the MPI carries the traffic between them.
     pub fabric: Option<Arc<Fabric>>,
-    /// Whether its non-blocking calls are served.
-    pub serves_nonblocking: bool,
+    /// The team for its non-blocking calls, if those are served. MPIs match them apart from blocking calls, and
+    /// programs rely on that: mpi4py's `Iagree` may come before a barrier on one rank and after it on another.
+    pub nonblocking: Option<Team>,
     pub serves_persistent: bool,
 }
 

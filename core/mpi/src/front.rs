@@ -142,6 +142,7 @@ impl Front {
         let mut shared = self.shared.lock();
         shared.summary.add(communicator);
         shared.retired.extend(served.map(|served| served.team));
+        shared.retired.extend(served.and_then(|served| served.nonblocking));
     }
 
     /// Follows a successful `MPI_Init` or `MPI_Session_init`.

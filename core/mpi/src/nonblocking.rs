@@ -9,7 +9,7 @@ use crate::arguments::Arguments;
 use crate::call::Call;
 use crate::communicator::Served;
 use crate::indirect::Staging;
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, Reason};
 use crate::{hook, indirect};
 
 struct InFlight {
@@ -21,16 +21,17 @@ struct InFlight {
 
 pub fn start(mpi: &'static Mpi, served: &Served, call: &Call<'_>, arguments: Arguments<'_>) -> Outcome {
     let handle = arguments.request()?;
+    let team = served.nonblocking.as_ref().ok_or(Reason::NonBlocking)?;
     let mut slot = Box::new(None::<InFlight>);
     let callback = Some(Callback { function: complete, data: (&raw mut *slot).expose_provenance() });
-    let (request, staging) = indirect::init(&served.team, call, &Options { callback, ..Options::default() })?;
+    let (request, staging) = indirect::init(team, call, &Options { callback, ..Options::default() })?;
     // SAFETY: the program passed the address of its request.
     let completer = unsafe { Completer::start(mpi, handle) }.inspect_err(|_| _ = request.finalize())?;
     staging.load();
     *slot = Some(InFlight { mpi, request, staging, completer });
     // The callback owns it from here on.
     _ = Box::into_raw(slot);
-    hook::post(mpi, served.team.context(), request)
+    hook::post(mpi, team.context(), request)
 }
 
 extern "C" fn complete(data: usize, _: i32) {

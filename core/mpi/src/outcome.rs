@@ -23,6 +23,8 @@ pub enum Reason {
     TooManyFabrics,
     #[strum(to_string = "a rank has a GPU runtime loaded, so buffers may be in device memory")]
     GpuRuntime,
+    #[strum(to_string = "the communicator is revoked")]
+    Revoked,
     #[strum(to_string = "set-up failed")]
     SetupFailed,
     #[strum(to_string = "an argument is invalid")]

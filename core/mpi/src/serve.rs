@@ -52,7 +52,7 @@ fn served_by(
         Some(&Err(reason)) => Err(reason),
         None if mode != Mode::Blocking => Err(Reason::NotSetUp),
         None => Ok(None),
-        Some(Ok(served)) if mode == Mode::Nonblocking && !served.serves_nonblocking => {
+        Some(Ok(served)) if mode == Mode::Nonblocking && served.nonblocking.is_none() => {
             Err(Reason::NonBlocking)
         }
         Some(Ok(served)) if mode == Mode::Persistent && !served.serves_persistent => Err(Reason::NonBlocking),

@@ -59,6 +59,10 @@ pub fn count<'a>(front: &Front, communicator: &'a Communicator, bytes: usize) ->
 }
 
 fn set_up(front: &Front, communicator: &Communicator) -> Result<Result<Served, Reason>> {
+    // Open MPI never completes a non-blocking allgather on a revoked communicator.
+    if front.mpi.is_revoked(communicator.comm) {
+        return Ok(Err(Reason::Revoked));
+    }
     let mut channel = Channel::new(front.mpi, communicator);
     // Threads may come to two communicators in different orders, so a rank that is busy postpones and never waits.
     let turn = front.setting_up.try_lock();
@@ -88,7 +92,9 @@ fn set_up(front: &Front, communicator: &Communicator) -> Result<Result<Served, R
     let shape = team.shape()?;
     let serves_nonblocking = objections & HAS_NO_HOOK == 0 && shape.nodes == 1;
     let serves_persistent = serves_nonblocking && objections & HAS_NO_WORLD == 0;
-    let mut served = Served { team, fabric: None, serves_nonblocking, serves_persistent };
+    let nonblocking =
+        serves_nonblocking.then(|| team.subset(&Vec::from_iter(0..team.size()), 0)).transpose()?;
+    let mut served = Served { team, fabric: None, nonblocking, serves_persistent };
     if shape.nodes == 1 || !team.transports()?.iter().any(|tl| tl.manifest.name == tutti_tl_mpi::NAME) {
         return Ok(Ok(served));
     }

@@ -55,8 +55,10 @@ static int nonblocking(void) {
     if (rank == 1) MPI_Send(&word, 1, MPI_INT, 0, 0, WORLD);
     for (int i = 0; i < COUNT; i++) CHECK(data[i] == i * size);
 
+    /* The standard wants one order on all ranks, but MPIs match blocking and non-blocking calls apart. */
+    if (rank == 0) count_members(copy);
     for (int i = 0; i < MANY; i++) MPI_Iallreduce(&data[i], &sums[i], 1, MPI_INT, MPI_SUM, copy, &requests[i]);
-    count_members(copy);
+    if (rank != 0) count_members(copy);
     MPI_Comm_free(&copy);
     for (int i = 0, index; i < MANY; i++) {
         MPI_Waitany(MANY, requests, &index, MPI_STATUS_IGNORE);
