@@ -67,12 +67,13 @@ impl Scalar {
         match op {
             ReduceOp::Sum | ReduceOp::Prod | ReduceOp::Avg => true,
             ReduceOp::Max | ReduceOp::Min => (self as u8) < Self::Float32Complex as u8,
+            ReduceOp::Maxloc | ReduceOp::Minloc => false,
             _ => self.is_integer(),
         }
     }
 }
 
-/// The reduction operations, numbered as in UCC. MAXLOC and MINLOC have no pair types to act on.
+/// The reduction operations, numbered as in UCC.
 #[derive(
     Clone,
     Copy,
@@ -108,8 +109,20 @@ pub enum ReduceOp {
     Bor = 8,
     /// Bitwise exclusive or.
     Bxor = 9,
+    /// Of pairs of a value and an index, the one with the greatest value, and then the lowest index.
+    Maxloc = 10,
+    /// Of pairs of a value and an index, the one with the least value, and then the lowest index.
+    Minloc = 11,
     /// The sum, divided once by the number of ranks. Integers round towards zero.
     Avg = 12,
+}
+
+impl ReduceOp {
+    /// Whether it acts on value-index pairs. Those travel as a generic type, so no TL sees the operation.
+    #[inline]
+    pub const fn is_on_pairs(self) -> bool {
+        matches!(self, Self::Maxloc | Self::Minloc)
+    }
 }
 
 /// A user's reduction over elements of their own type.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Datatype, Manifest, MemoryTypes, ReduceOp, Result, Settings, Span, error};
+use crate::{Datatype, Manifest, MemoryTypes, ReduceOp, Result, Scalar, Settings, Span, UserReduce, error};
 
 /// Work that an executor has accepted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -77,6 +77,12 @@ pub trait Executor: Send + Sync {
 
     /// Starts a reduction.
     fn reduce(&self, reduction: &Reduction<'_>) -> Result<Ticket>;
+
+    /// Its kernel for `maxloc` or `minloc` on C structs of a `value` and an `i32` index, if it has one.
+    /// It is the reduction of a generic type of that size.
+    fn value_index_kernel(&self, _value: Scalar, _op: ReduceOp) -> Option<UserReduce> {
+        None
+    }
 
     /// Whether that work, and so all earlier work, has finished.
     fn is_done(&self, ticket: Ticket) -> Result<bool>;

@@ -42,7 +42,8 @@ pub mod settings;
 pub mod watch;
 
 pub use api::{
-    Builder, Call, Element, InPlace, Input, Persistent, Request, Round, Team, ZeroCopy, threads, world,
+    Builder, Call, Element, InPlace, IndexedValue, Input, Persistent, Request, Round, Team, ValueIndex,
+    ZeroCopy, threads, world,
 };
 pub use half::{bf16, f16};
 pub use tutti_component::{Error, ReduceOp, Result, Status};

@@ -4,8 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Barrier, Mutex};
 use std::time::Duration;
 
-use tutti::ReduceOp::{Band, Max, Sum};
-use tutti::{Builder, InPlace, Result, Status, Team, f16, threads};
+use tutti::ReduceOp::{Avg, Band, Max, Maxloc, Minloc, Sum};
+use tutti::{Builder, InPlace, IndexedValue, Result, Status, Team, ValueIndex, f16, threads};
 
 /// Elements in a vector too long to be sent before its receiver is ready.
 const LONG: usize = 1 << 20;
@@ -20,6 +20,73 @@ fn sum_of_ranks(team: &Team) -> Result<usize> {
     let mut sum = [0];
     team.allreduce([team.rank()], &mut sum, Sum).run()?;
     Ok(sum[0])
+}
+
+#[test]
+fn scans_combine_the_lower_ranks() {
+    threads(5, |team| {
+        let rank = team.rank();
+        for len in [3, 100_000] {
+            let (input, mut output) = (vec![1_u32 << rank; len], vec![99; len]);
+            team.exscan(&input, &mut output, Sum).run()?;
+            assert_eq!(output, vec![if rank == 0 { 99 } else { (1 << rank) - 1 }; len]);
+            team.scan(&input, &mut output, Sum).run()?;
+            assert_eq!(output, vec![(2 << rank) - 1; len]);
+            output.copy_from_slice(&input);
+            team.exscan(InPlace, &mut output, Sum).run()?;
+            assert_eq!(output, vec![if rank == 0 { 1 } else { (1 << rank) - 1 }; len]);
+        }
+        assert_fails(team.scan([1.0], &mut [0.0], Avg).run(), Status::NotSupported, "avg");
+        Ok(())
+    })
+    .unwrap();
+}
+
+/// Values repeat among the ranks, and indices fall as ranks rise, so a tie goes to the later rank.
+fn locates_extremes<T: IndexedValue + From<i16> + PartialEq + std::fmt::Debug>(team: &Team) -> Result<()> {
+    let pair = |rank: usize, at: usize| (((rank + at) % 3) as i16 - 1, (at % 7) as i32 - rank as i32);
+    let typed = |(value, index): (i16, i32)| ValueIndex::new(T::from(value), index);
+    for len in [5, 20_000] {
+        let input = Vec::from_iter((0..len).map(|at| typed(pair(team.rank(), at))));
+        for (op, sign) in [(Maxloc, -1), (Minloc, 1)] {
+            let among = |ranks: usize| {
+                let best = |at| {
+                    (0..ranks).map(|rank| pair(rank, at)).min_by_key(|&(value, index)| (sign * value, index))
+                };
+                Vec::from_iter((0..len).filter_map(best).map(typed))
+            };
+            let mut output = input.clone();
+            team.allreduce(InPlace, &mut output, op).run()?;
+            assert_eq!(output, among(team.size()));
+            team.scan(&input, &mut output, op).run()?;
+            assert_eq!(output, among(team.rank() + 1));
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn maxloc_and_minloc_break_ties_by_index() {
+    threads(5, |team| {
+        locates_extremes::<i16>(&team)?;
+        locates_extremes::<i32>(&team)?;
+        locates_extremes::<i64>(&team)?;
+        locates_extremes::<f32>(&team)?;
+        locates_extremes::<f64>(&team)?;
+        let rank = team.rank() as i32;
+        for op in [Maxloc, Minloc] {
+            let mut pair = [ValueIndex::new(if rank % 2 == 1 { f64::NAN } else { 0.0 }, rank)];
+            team.allreduce(InPlace, &mut pair, op).run()?;
+            assert!(pair[0].value.is_nan() && pair[0].index == 1, "{pair:?}");
+        }
+        let mut pair = [ValueIndex::new(1_i16, rank)];
+        team.bcast(&mut pair, 2).run()?;
+        assert_eq!(pair[0].index, 2);
+        assert_fails(team.allreduce(InPlace, &mut pair, Sum).run(), Status::NotSupported, "pairs of int16");
+        assert_fails(team.allreduce(InPlace, &mut [1], Maxloc).run(), Status::NotSupported, "maxloc");
+        Ok(())
+    })
+    .unwrap();
 }
 
 #[test]

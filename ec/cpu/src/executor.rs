@@ -5,12 +5,13 @@ use std::ops::Range;
 use std::{ptr, slice};
 
 use tutti_component::{
-    Datatype, Error, Executor, MemoryTypes, ReduceOp, Reduction, Result, Span, Store, Ticket, error,
+    Datatype, Error, Executor, MemoryTypes, ReduceOp, Reduction, Result, Scalar, Span, Store, Ticket,
+    UserReduce, error,
 };
 
-use crate::generic;
 use crate::kernel::{self, LINE};
 use crate::table::{Entry, Table};
+use crate::{generic, value_index};
 
 /// Below this many bytes, neither aligning nor streaming repays its set-up.
 const SHORT: usize = 256;
@@ -169,6 +170,10 @@ impl Executor for CpuExecutor {
             }
         }
         Ok(Ticket::DONE)
+    }
+
+    fn value_index_kernel(&self, value: Scalar, op: ReduceOp) -> Option<UserReduce> {
+        value_index::kernel(value, op)
     }
 
     fn is_done(&self, _: Ticket) -> Result<bool> {

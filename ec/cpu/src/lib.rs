@@ -21,6 +21,8 @@ mod kernel;
 mod long_double;
 mod table;
 #[allow(unsafe_code)]
+mod value_index;
+#[allow(unsafe_code)]
 mod vector;
 mod wide;
 

@@ -74,6 +74,7 @@ fn vector_entry<S: Divisible, L: Vector>(scalar: Scalar, op: ReduceOp) -> Option
                 Band => by!(And),
                 Bor => by!(Or),
                 Bxor => by!(Xor),
+                Maxloc | Minloc => None,
             }
         };
     }

@@ -204,6 +204,7 @@ fn reduce_integers<'a>(
         Band => a & b,
         Bor => a | b,
         Bxor => a ^ b,
+        Maxloc | Minloc => unreachable!("{op} is not defined on numbers"),
     };
     operands.map(widen).reduce(combine).expect("a team has ranks") / if op == Avg { ranks } else { 1 }
 }

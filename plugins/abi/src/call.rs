@@ -31,7 +31,9 @@ pub fn memory_type(number: u32) -> Result<MemoryType> {
 
 #[inline]
 pub fn operation(number: u32) -> Result<ReduceOp> {
-    variant("reduction operation", number, ReduceOp::from_repr)
+    variant("reduction operation", number, |number| {
+        ReduceOp::from_repr(number).filter(|op| !op.is_on_pairs())
+    })
 }
 
 impl table::Span {

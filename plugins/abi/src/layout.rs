@@ -38,7 +38,7 @@ fn facts() -> Vec<(String, i64)> {
         |name: &dyn Display, value| facts.push((format!("TUTTI_{name}").to_uppercase(), value));
     CollType::VARIANTS.iter().for_each(|&kind| constant(&kind, kind as i64));
     Scalar::VARIANTS.iter().for_each(|&scalar| constant(&scalar, scalar as i64));
-    ReduceOp::VARIANTS.iter().for_each(|&op| constant(&op, op as i64));
+    ReduceOp::VARIANTS.iter().filter(|op| !op.is_on_pairs()).for_each(|&op| constant(&op, op as i64));
     MemoryType::VARIANTS.iter().for_each(|&memory| constant(&memory, memory as i64));
     (0..).map_while(Kind::from_repr).for_each(|kind| constant(&kind, kind as i64));
     (0..).zip(log::LEVELS).for_each(|(number, level)| constant(&format_args!("LOG_{level}"), number));

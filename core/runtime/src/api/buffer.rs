@@ -3,9 +3,17 @@
 use half::{bf16, f16};
 use tutti_component::Scalar;
 
-mod sealed {
+pub(super) mod sealed {
     pub trait Element {
         const SCALAR: super::Scalar;
+        /// Whether it is a pair of a `SCALAR` and an index.
+        const HAS_INDEX: bool = false;
+    }
+
+    /// The bytes that C leaves before and after the index in a pair with this value.
+    pub trait Padding {
+        type Gap: Copy + Default + Send + Sync + 'static;
+        type Tail: Copy + Default + Send + Sync + 'static;
     }
 
     pub trait Input<T> {
@@ -14,7 +22,8 @@ mod sealed {
     }
 }
 
-/// A number that collectives move and reduce: any integer, [`f16`](struct@f16), [`bf16`], `f32` or `f64`.
+/// What collectives move and reduce: any integer, [`f16`](struct@f16), [`bf16`], `f32`, `f64` or a
+/// [`ValueIndex`](crate::ValueIndex).
 // Peers may write any bits into a buffer, so every bit pattern of these types must be valid.
 pub trait Element: sealed::Element + Copy + Send + Sync + 'static {}
 

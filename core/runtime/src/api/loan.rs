@@ -7,7 +7,7 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use tutti_component::{CollType, MemoryType, ReduceOp, Result, Scalar, bail, error};
+use tutti_component::{CollType, Datatype, MemoryType, ReduceOp, Result, Scalar, bail, error};
 
 use super::call::Terms;
 use super::team::Home;
@@ -29,9 +29,13 @@ impl<'a> Lent<'a> {
         in_place: bool,
         input: NonNull<[T]>,
         output: NonNull<[T]>,
-    ) -> Self {
+    ) -> Result<Self> {
         let input = if in_place { output } else { input };
-        Self { terms, in_place, input: describe(input, T::SCALAR), output: describe(output, T::SCALAR) }
+        let datatype = match T::HAS_INDEX {
+            true => pair_type(terms, T::SCALAR, size_of::<T>()).map_err(|error| error.during(terms.kind))?,
+            false => T::SCALAR.into(),
+        };
+        Ok(Self { terms, in_place, input: describe(input, datatype), output: describe(output, datatype) })
     }
 
     #[inline]
@@ -41,10 +45,19 @@ impl<'a> Lent<'a> {
     }
 }
 
+/// Value-index pairs of `size` bytes, as a generic type whose reduction is the host executor's kernel.
+fn pair_type(terms: &Terms<'_>, value: Scalar, size: usize) -> Result<Datatype> {
+    let reduce = terms.team.raw.devices()?.executor(MemoryType::Host)?.value_index_kernel(value, terms.op);
+    if terms.kind.reduces() && reduce.is_none() {
+        bail!(NotSupported, "operation {} is not defined on pairs of {value} and an index", terms.op);
+    }
+    Ok(Datatype::Generic { size, reduce })
+}
+
 #[inline]
-fn describe<T>(slice: NonNull<[T]>, scalar: Scalar) -> Buffer {
+fn describe<T>(slice: NonNull<[T]>, datatype: Datatype) -> Buffer {
     let (address, count) = (slice.as_ptr().expose_provenance(), slice.len() as u64);
-    Buffer { address, count, datatype: scalar.into(), memory: Some(MemoryType::Host) }
+    Buffer { address, count, datatype, memory: Some(MemoryType::Host) }
 }
 
 // SAFETY: a `Lent` is made only by `run` and `Loan::new`, which keep the promise of the module's
@@ -109,7 +122,7 @@ unsafe impl Arguments for Lent<'_> {
 /// Runs a call on borrowed buffers.
 #[inline]
 pub(super) fn run<T: Element, I: Input<T>>(terms: &Terms<'_>, input: &I, output: &mut [T]) -> Result<()> {
-    run_lent(&Lent::new(terms, I::IN_PLACE, input.elements().into(), output.into()))
+    run_lent(&Lent::new(terms, I::IN_PLACE, input.elements().into(), output.into())?)
 }
 
 fn run_lent(lent: &Lent<'_>) -> Result<()> {
@@ -228,7 +241,7 @@ impl<T: Element, I: Input<T> + 'static, O: AsMut<[T]> + 'static> Loan<T, I, O> {
         let (input, output) = unsafe { buffers.0.as_mut() };
         let (input, output) = (borrow_input(input), output.as_mut().into());
         let options = Options { persistent, ..Options::default() };
-        let request = Held(Lent::new(terms, I::IN_PLACE, input, output).init(options)?);
+        let request = Held(Lent::new(terms, I::IN_PLACE, input, output)?.init(options)?);
         let operation = Operation { request, home: terms.team.home.clone() };
         Ok(Self { operation, buffers, input, input_is_writable: persistent, output })
     }

@@ -9,6 +9,7 @@ mod collectives;
 mod loan;
 mod request;
 mod team;
+mod value_index;
 #[allow(unsafe_code)]
 mod zero_copy;
 
@@ -17,4 +18,5 @@ pub use builder::{Builder, threads, world};
 pub use call::Call;
 pub use request::{Persistent, Request, Round};
 pub use team::Team;
+pub use value_index::{IndexedValue, ValueIndex};
 pub use zero_copy::ZeroCopy;

@@ -86,6 +86,7 @@ fn integer(is_signed: bool, op: ReduceOp, divisor: u32, column: &[&[u8]]) -> Vec
         Band => a & b,
         Bor => a | b,
         Bxor => a ^ b,
+        Maxloc | Minloc => unreachable!("{op} is not defined on numbers"),
     });
     let wrapped = extend(&result.unwrap().to_le_bytes());
     let quotient =

@@ -202,7 +202,10 @@ fn numbers(text: &str) -> Result<&'static [Number], String> {
 fn ops(text: &str) -> Result<&'static [ReduceOp], String> {
     one_or_all(ReduceOp::VARIANTS, text, |&op| text.parse() == Ok(op)).ok_or_else(|| {
         let reason = if text == "mulsum" { "UCC's interface has no premultiplied sum; " } else { "" };
-        format!("{reason}the operations are {}, and all", words::listed(ReduceOp::VARIANTS))
+        format!(
+            "{reason}the operations are {}, and all",
+            words::listed(ReduceOp::VARIANTS.iter().filter(|op| !op.is_on_pairs()))
+        )
     })
 }
 

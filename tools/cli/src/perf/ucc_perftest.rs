@@ -97,7 +97,12 @@ fn scalar(text: &str) -> Result<Scalar, String> {
 }
 
 fn op(text: &str) -> Result<ReduceOp, String> {
-    text.parse().map_err(|_| format!("the operations are {}", words::listed(ReduceOp::VARIANTS)))
+    text.parse().map_err(|_| {
+        format!(
+            "the operations are {}",
+            words::listed(ReduceOp::VARIANTS.iter().filter(|op| !op.is_on_pairs()))
+        )
+    })
 }
 
 fn generator(text: &str) -> Result<[usize; 2], String> {

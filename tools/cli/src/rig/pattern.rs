@@ -87,6 +87,7 @@ fn draw(number: &Number, op: ReduceOp, turn: usize, ranks: usize, random: &mut R
         Lor | Bor if turn >= 2 => 0,
         Land | Lor | Lxor => truth * i128::from(random.bool()),
         Band | Bor | Bxor => random.i128(..),
+        Maxloc | Minloc => unreachable!("{op} is not defined on numbers"),
     }
 }
 
@@ -102,5 +103,6 @@ fn combine(op: ReduceOp, left: i128, right: i128) -> i128 {
         Band => left & right,
         Bor => left | right,
         Bxor => left ^ right,
+        Maxloc | Minloc => unreachable!("{op} is not defined on numbers"),
     }
 }
