@@ -1,8 +1,10 @@
 //! The conformance suite, with every component loaded from a shared object.
 
+#[path = "../../ucx/tests/ucx/installation.rs"]
+mod installation;
+
 use std::env;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use tutti::registry::{self, Entry};
@@ -37,10 +39,14 @@ fn main() -> ExitCode {
     let plugins = &*Vec::from_iter(registry::components().iter().map(load)).leak();
 
     let mut subjects = vec![Subject::new("shm"), Subject::new("tcp").set("UCC_TL_TCP_IFACE", "lo")];
-    if Path::new("/usr/include/ucp").exists() || env::var("CI").as_deref() == Ok("true") {
+    if installation::Installation::system().is_ok() || env::var("CI").as_deref() == Ok("true") {
         subjects.push(Subject::new("ucp"));
+    } else if let Ok(ucx) = installation::Installation::conda() {
+        subjects.push(Subject::new("ucp").set("UCC_TL_UCP_LIBRARY", ucx.library.to_str().unwrap()));
     } else {
-        eprintln!("SKIPPED tl/ucp as a plugin: the system has no UCX; on Debian it is in libucx-dev");
+        eprintln!(
+            "SKIPPED tl/ucp as a plugin: UCX is missing; `make test` fetches it through micromamba or conda"
+        );
     }
     let is_whole = env::var_os("TUTTI_TEST_WHOLE").is_some();
     let is_wanted = |name: &str| is_whole || WANTED.iter().any(|part| name.contains(part));

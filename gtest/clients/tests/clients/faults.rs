@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::{env, thread};
 
-use crate::support::{command, compile, outcome, repository, run, scratch, skip};
+use crate::support::{command, compile, outcome, repository, run, scratch, skip, ucx};
 
 const OWN: &[&str] = &["shm", "tcp"];
 const ALL: &[&str] = &["shm", "tcp", "ucp"];
@@ -24,6 +24,9 @@ fn playing(mut command: Command, name: &str, ranks: u32, transport: &str) -> Com
         .args([name, &ranks.to_string()])
         .env("UCC_CROWDED", "y")
         .env("UCC_TLS", format!("self,{transport}"));
+    if transport == "ucp" {
+        command.envs(ucx().map(|library| ("UCC_TL_UCP_LIBRARY", library)));
+    }
     command
 }
 
@@ -69,6 +72,13 @@ fn on_hosts(name: &str, count: u32, each: u32) -> Option<String> {
 
 /// These tests mostly wait, so all transports run at once.
 fn on_each(transports: &[&str], test: impl Fn(&str) + Sync) {
+    let mut transports = transports.to_vec();
+    if transports.contains(&"ucp") && ucx().is_none() {
+        skip(
+            "tl/ucp is left out, as UCX is missing; `make test` fetches it if micromamba or conda is on the PATH",
+        );
+        transports.retain(|&transport| transport != "ucp");
+    }
     thread::scope(|scope| transports.iter().for_each(|transport| _ = scope.spawn(|| test(transport))));
 }
 

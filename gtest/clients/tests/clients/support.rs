@@ -47,14 +47,26 @@ pub fn has_tool(tool: &str) -> bool {
     is_found
 }
 
-/// The prefix of Open MPI with stock UCC, where `tools/mpi-bench/fetch-peer` puts it. Without it
-/// the test is to be skipped.
-pub fn open_mpi() -> Option<PathBuf> {
+/// Where `tools/mpi-bench/fetch-peer` has put Open MPI, which brings stock UCC and UCX.
+fn fetched_open_mpi() -> Option<PathBuf> {
     let path = |variable| env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from);
     let user_cache = path("XDG_CACHE_HOME").or_else(|| Some(path("HOME")?.join(".cache")));
     let cache = path("TUTTI_CACHE").or_else(|| Some(user_cache?.join("tutti")));
     let prefix = cache.map(|cache| repository("").join(cache).join("openmpi"));
-    let prefix = prefix.filter(|prefix| prefix.join(".fetched").exists());
+    prefix.filter(|prefix| prefix.join(".fetched").exists())
+}
+
+/// The system's UCX, or else the one that comes with Open MPI.
+pub fn ucx() -> Option<PathBuf> {
+    match Path::new("/usr/include/ucp/api/ucp.h").exists() {
+        true => Some("libucp.so.0".into()),
+        false => Some(fetched_open_mpi()?.join("lib/libucp.so.0")),
+    }
+}
+
+/// The prefix of Open MPI. Without it the test is to be skipped.
+pub fn open_mpi() -> Option<PathBuf> {
+    let prefix = fetched_open_mpi();
     if prefix.is_none() {
         skip("Open MPI with UCC is missing; `make test` fetches it if micromamba or conda is on the PATH");
     }
