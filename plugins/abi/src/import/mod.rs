@@ -228,3 +228,30 @@ impl ExecutionComponent for Plugin {
         Ok(device::Device::new(self.start(settings, None)?))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    unsafe extern "C" fn offer_a_scan(
+        _: Opaque,
+        _: *const table::Shape,
+        _: u64,
+        _: table::Values,
+        offer: table::OfferFn,
+        core: Opaque,
+    ) -> i32 {
+        // SAFETY: both come from the core, and the offer outlives the call.
+        unsafe { offer(core, &table::Offer::new(&Offer::always(CollType::Scan, 1, 0))) };
+        OK
+    }
+
+    #[test]
+    fn only_a_plugin_that_declares_scans_is_taken_to_offer_them() {
+        for (features, offers) in [(0, 0), (table::FEATURE_SCANS.into(), 1)] {
+            let table = table::Component { features, offers: Some(offer_a_scan), ..table::Component::EMPTY };
+            let plugin = Plugin { kind: Kind::Tl, table, manifest: Manifest::new("double", "", 1) };
+            assert_eq!(plugin.bids(&TeamShape::even(1, 2), 0, &Settings::default()).len(), offers);
+        }
+    }
+}
