@@ -15,14 +15,13 @@ pub struct ClientArguments {
     kind: CollType,
     mask: u64,
     flags: u64,
-    has_signed_displacements: bool,
 }
 
 impl ClientArguments {
     /// # Safety
     /// `args` points to arguments that are filled in as `ucc.h` says, and outlives the view.
     #[inline(always)]
-    pub unsafe fn new(args: *const ucc_coll_args_t, has_signed_displacements: bool) -> Result<Self> {
+    pub unsafe fn new(args: *const ucc_coll_args_t) -> Result<Self> {
         // SAFETY: the mask and the type are always valid, and the flags are under the mask.
         let (mask, coll_type, flags) = unsafe {
             let mask = (*args).mask;
@@ -36,7 +35,7 @@ impl ClientArguments {
         if flags & UCC_COLL_ARGS_FLAG_MEM_MAPPED_BUFFERS != 0 && kind == CollType::Alltoallv {
             bail!(NotSupported, "alltoallv has no one-sided form (UCC_COLL_ARGS_FLAG_MEM_MAPPED_BUFFERS)");
         }
-        Ok(Self { args, kind, mask, flags, has_signed_displacements })
+        Ok(Self { args, kind, mask, flags })
     }
 
     /// Whether it has no options beyond [`flag_options`](Self::flag_options), as most calls do.
@@ -111,7 +110,8 @@ unsafe impl Arguments for ClientArguments {
     fn op(&self) -> Result<ReduceOp> {
         // SAFETY: the core asks only for valid fields.
         let op = unsafe { (*self.args).op };
-        u8::try_from(op).ok().and_then(ReduceOp::from_repr).ok_or_else(|| refused_op(op))
+        let known = u8::try_from(op).ok().and_then(ReduceOp::from_repr);
+        known.filter(|op| !op.is_on_pairs()).ok_or_else(|| refused_op(op))
     }
 
     #[inline(always)]
@@ -146,7 +146,6 @@ unsafe impl Arguments for ClientArguments {
                 let array = Array { start: (*side).info_v.displacements, name: "displacements", ..counts };
                 match self.has_flag(UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT) {
                     true => array.entries().map(Integers::I64),
-                    false if self.has_signed_displacements => array.entries().map(Integers::I32),
                     false => array.entries().map(Integers::U32),
                 }
             });

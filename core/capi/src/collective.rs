@@ -7,7 +7,7 @@ use tutti_component::Result;
 
 use crate::abi::{UCC_OK, ucc_coll_args_t, ucc_status_t};
 use crate::arguments::ClientArguments;
-use crate::boundary::{Out, enter, not_null, required};
+use crate::boundary::{Out, enter, enter_with_status, not_null, required};
 use crate::team::TeamHandle;
 
 #[unsafe(no_mangle)]
@@ -16,16 +16,20 @@ unsafe extern "C" fn ucc_collective_init(
     request: Out<&'static Request>,
     team: Option<&TeamHandle>,
 ) -> ucc_status_t {
-    enter("ucc_collective_init", || {
+    enter_with_status("ucc_collective_init", || {
         not_null(args, "args")?;
         let (request, handle) = (required(request, "request")?, required(team, "the team")?);
         // SAFETY: the client has filled in what the collective and the mask make valid.
-        let arguments = unsafe { ClientArguments::new(args, handle.has_signed_displacements)? };
-        request.write(match arguments.is_plain() {
-            true => init(handle.team()?, &arguments, &arguments.flag_options())?,
-            false => init_with_options(handle.team()?, &arguments)?,
-        });
-        Ok(())
+        let arguments = unsafe { ClientArguments::new(args)? };
+        if handle.policy.declines(arguments.kind()) {
+            return Ok(handle.policy.decline());
+        }
+        let made = match arguments.is_plain() {
+            true => init(handle.team()?, &arguments, &arguments.flag_options()),
+            false => init_with_options(handle.team()?, &arguments),
+        };
+        request.write(made.map_err(|error| handle.policy.check_refusal(error))?);
+        Ok(UCC_OK)
     })
 }
 

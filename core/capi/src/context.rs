@@ -10,6 +10,7 @@ use crate::abi::*;
 use crate::boundary::{Out, enter, not_null, required};
 use crate::library::LibHandle;
 use crate::oob::ClientOob;
+use crate::open_mpi::Policy;
 
 /// Nothing uses the work buffer, but OpenSHMEM allocates one of the size that we report.
 const WORK_BUFFER_SIZE: u64 = 5;
@@ -18,8 +19,7 @@ pub struct ContextHandle {
     pub context: Context,
     /// The number of ranks that it was created with, which a team's map can name.
     pub size: Rank,
-    /// Open MPI passes MPI's `int` displacements, which may be negative, as 32-bit arrays.
-    pub has_signed_displacements: bool,
+    pub policy: Policy,
     context_type: u32,
     address: u64,
 }
@@ -46,7 +46,7 @@ unsafe extern "C" fn ucc_context_create(
         handle.write(Box::new(ContextHandle {
             context,
             size: oob.size(),
-            has_signed_displacements: config.prefix() == Some("OMPI"),
+            policy: Policy::new(config, oob.rank()),
             context_type,
             address: context.endpoint()?,
         }));

@@ -21,6 +21,7 @@ mod engine;
 mod library;
 mod memory;
 mod oob;
+mod open_mpi;
 mod split;
 mod team;
 mod team_params;

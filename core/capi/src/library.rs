@@ -37,6 +37,7 @@ unsafe extern "C" fn ucc_init_version(
             UCC_THREAD_FUNNELED | UCC_THREAD_MULTIPLE => Threading::MULTIPLE,
             unknown => bail!(InvalidParam, "thread_mode {} is not a thread mode", unknown as i32),
         };
+        crate::open_mpi::refuse_sessions(&config.settings)?;
         let mut library = Library::new(config.settings.clone(), threading)?;
         if crate::caller::is_inside_mpi() {
             library.set_under_mpi();

@@ -12,12 +12,13 @@ use tutti_component::{Error, Result, bail, error};
 use crate::abi::*;
 use crate::boundary::{Out, enter, enter_with_status, not_null, required};
 use crate::context::ContextHandle;
+use crate::open_mpi::Policy;
 use crate::split::Split;
 use crate::team_params::{self, Membership};
 
 pub struct TeamHandle {
     team: OnceLock<Team>,
-    pub has_signed_displacements: bool,
+    pub policy: Policy,
     creation: Mutex<Creation>,
     splits: AtomicU64,
 }
@@ -29,9 +30,9 @@ enum Creation {
 }
 
 impl TeamHandle {
-    fn new(creation: Creation, has_signed_displacements: bool) -> Box<Self> {
+    fn new(creation: Creation, policy: Policy) -> Box<Self> {
         let (team, creation) = (OnceLock::new(), Mutex::new(creation));
-        Box::new(Self { team, has_signed_displacements, creation, splits: 0.into() })
+        Box::new(Self { team, policy, creation, splits: 0.into() })
     }
 
     #[inline]
@@ -93,12 +94,18 @@ unsafe extern "C" fn ucc_team_create_post(
         let handle = required(handle, "team")?;
         // SAFETY: the array has one entry.
         let owner = required(unsafe { *contexts }, "the context")?;
-        let new = |creation| TeamHandle::new(creation, owner.has_signed_displacements);
+        // SAFETY: the client has filled in what the mask names.
+        if let Some(policy) = unsafe { owner.policy.if_jobs_are_merged(params) } {
+            handle.write(TeamHandle::new(Creation::Ended(UCC_OK), policy));
+            return Ok(());
+        }
         // SAFETY: the client has filled in what the mask names.
         handle.write(match unsafe { team_params::read(params, owner.size)? } {
-            Membership::Oob(oob) => new(Creation::Meeting(Team::from_oob(owner.context, Box::new(oob)))),
+            Membership::Oob(oob) => {
+                TeamHandle::new(Creation::Meeting(Team::from_oob(owner.context, Box::new(oob))), owner.policy)
+            }
             Membership::Map { map, rank, id } => {
-                let mut ready = new(Creation::Ended(UCC_OK));
+                let mut ready = TeamHandle::new(Creation::Ended(UCC_OK), owner.policy.for_map(&map));
                 ready.team = Team::from_map(owner.context, &map, rank, id)?.into();
                 ready
             }
@@ -118,7 +125,7 @@ extern "C" fn ucc_team_create_from_parent(
         let (parent, handle) = (required(parent, "the parent team")?, required(handle, "team")?);
         let team = *parent.team()?;
         let split = Split::start(team, parent.splits.fetch_add(1, Ordering::Relaxed), ep, included != 0)?;
-        handle.write(TeamHandle::new(Creation::Splitting(split), parent.has_signed_displacements));
+        handle.write(TeamHandle::new(Creation::Splitting(split), parent.policy));
         Ok(())
     })
 }
@@ -127,7 +134,7 @@ extern "C" fn ucc_team_create_from_parent(
 extern "C" fn tutti_team_shrink(parent: Option<&TeamHandle>, handle: Out<Box<TeamHandle>>) -> ucc_status_t {
     enter("tutti_team_shrink", || {
         let (parent, handle) = (required(parent, "the team")?, required(handle, "survivors")?);
-        let mut ready = TeamHandle::new(Creation::Ended(UCC_OK), parent.has_signed_displacements);
+        let mut ready = TeamHandle::new(Creation::Ended(UCC_OK), parent.policy);
         ready.team = parent.team()?.shrink()?.into();
         handle.write(ready);
         Ok(())

@@ -64,22 +64,10 @@ static void run_all(MPI_Comm comm, int count, bool in_place, bool is_blocking) {
 
 static int rank, ranks;
 
-/* Negative displacements, in arrays that are overwritten while the call runs, as mpi4py's are. */
-static void gather_backwards(void) {
-    int counts[MAX_RANKS], displacements[MAX_RANKS], all[MAX_RANKS];
-    MPI_Request request;
-    for (int i = 0; i < ranks; i++) counts[i] = 1, displacements[i] = -i;
-    MPI_Iallgatherv(&rank, 1, MPI_INT, all + ranks - 1, counts, displacements, MPI_INT, MPI_COMM_WORLD, &request);
-    memset(counts, 0x7f, sizeof counts), memset(displacements, 0x7f, sizeof displacements);
-    MPI_Wait(&request, MPI_STATUS_IGNORE);
-    for (int i = 0; i < ranks; i++) CHECK_EQ(all[i], ranks - 1 - i);
-}
-
 static void collectives(void) {
     int counts[] = {0, 1, 301, 70001};
     for (int i = 0; i < LENGTH(counts); i++)
         for (int form = 0; form < 4; form++) run_all(MPI_COMM_WORLD, counts[i], form & 1, form & 2);
-    gather_backwards();
 }
 
 /* Communicators come and go, and their ids are reused, while a call on another is in flight. */

@@ -35,6 +35,13 @@ int main(void) {
     for (int i = 0; i < COUNT; i++) CHECK_EQ(dst[i], 100000 * pes * (pes - 1) / 2 + pes * i);
     shmem_barrier_all();
 
+    /* The root is the first of the PEs from 1 on. */
+    if (me > 0) {
+        shmem_broadcast32(dst, src, COUNT, 0, 1, 0, pes - 1, sync_words);
+        for (int i = 0; i < COUNT && me > 1; i++) CHECK_EQ(dst[i], 100000 + i);
+    }
+    shmem_barrier_all();
+
     /* In place, among the even PEs. */
     if (me % 2 == 0) {
         shmem_int_max_to_all(src, src, COUNT, 0, 1, (pes + 1) / 2, work, sync_words);

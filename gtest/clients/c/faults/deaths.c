@@ -191,7 +191,7 @@ SCENARIO(a_refusal_and_then_a_failure) {
     world = make_team(mapped((ucc_ep_map_t){UCC_EP_MAP_FULL, .ep_num = ranks}, rank));
     meet();
     if (rank == 1) die();
-    ucc_coll_args_t args = bcast_of(&rank, 1, ranks);
+    ucc_coll_args_t args = allreduce_of(NULL, &rank, 1);
     CHECK_EQ(ucc_collective_init(&args, &(ucc_coll_req_h){0}, world), UCC_ERR_INVALID_PARAM);
     dprintf(1, "the refusal returned\n");
     CHECK_EQ(attempt(world, BARRIER, 0, 0), UCC_ERR_NO_MESSAGE);
