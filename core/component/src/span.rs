@@ -144,7 +144,7 @@ impl HostBuffer {
     pub fn new(len: usize) -> Result<Self> {
         // SAFETY: the layout's size is never zero.
         let start = Self::layout(len).and_then(|layout| NonNull::new(unsafe { alloc::alloc_zeroed(layout) }));
-        Ok(Self { start: start.ok_or_else(|| error!(NoMemory, "cannot allocate {len} bytes"))?, len })
+        Ok(Self { start: start.ok_or_else(|| error!(NoMemory, "out of memory for {len} bytes"))?, len })
     }
 
     /// Lends the whole buffer until it is dropped.

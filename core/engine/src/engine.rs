@@ -4,27 +4,21 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use tutti_component::{
-    Activity, AlgorithmId, CallName, Capabilities, Collective, Completion, Devices, Error, HostBuffer,
-    MemoryType, Packer, Peer, PeerId, Posted, Rank, Result, Settings, Setup, Span, Store, TaskId, TeamId,
-    TeamInfo, TeamShape, Transport,
+    Activity, AlgorithmId, CallName, Capabilities, Collective, Completion, Devices, Error, MemoryType,
+    Packer, Peer, PeerId, Posted, Rank, Result, Settings, Setup, Span, Store, TaskId, TeamId, TeamInfo,
+    TeamShape, Transport, error,
 };
 use tutti_plan::{ALGORITHMS, Params};
 
 use crate::layout::Cut;
-use crate::mailbox::Mailbox;
 use crate::program::{Program, Recipe};
-use crate::scratch::ScratchPool;
+use crate::progress::Progress;
 use crate::script::LEND_FROM;
 use crate::task::{Call, Task};
 use crate::tuning::Tuning;
+use crate::witness::Witness;
 use crate::{Fingerprint, Link, Pace};
 
-/// Tasks polled in vain before a sweep, when ranks have cores of their own: some microseconds.
-const PATIENCE: usize = 512;
-/// The same when crowded, where each poll in vain lets the other ranks run.
-const CROWDED_PATIENCE: usize = 8;
-/// Polls between sweeps while some tasks keep moving and so hide one that is stuck.
-const BUSY_PATIENCE: usize = 1 << 14;
 /// The cache of programs is emptied when it has more than this many.
 const MAX_PROGRAMS: usize = 4096;
 /// Polls of a task whose caller is waiting, before it joins the running ones: some microseconds.
@@ -40,108 +34,24 @@ struct Team {
 
 /// Runs every algorithm of the table over `L`.
 pub struct Engine<L> {
-    mailbox: Mailbox<L>,
+    progress: Progress<L>,
     devices: Devices,
     teams: Vec<Option<Team>>,
     tunings: Vec<Arc<Tuning>>,
-    tasks: Vec<Option<Task>>,
-    running: Vec<TaskId>,
     programs: FxHashMap<Recipe, Arc<Program>>,
-    scratch: ScratchPool,
-    /// The last number given to a witness. It starts at random, so no other process has the same.
-    witnessed: u64,
-    patience: usize,
-    /// Counts towards the next sweep.
-    waited: usize,
-    polls: usize,
 }
 
 impl<L: Link> Engine<L> {
     /// The transport layer over `link`.
     pub fn open(link: L, setup: &Setup<'_>) -> Box<dyn Transport> {
         Box::new(Self {
-            mailbox: Mailbox::new(link),
+            progress: Progress::new(link, setup.endpoint),
             devices: setup.devices.clone(),
             teams: Vec::new(),
             tunings: Vec::new(),
-            tasks: Vec::new(),
-            running: Vec::new(),
             programs: FxHashMap::default(),
-            scratch: ScratchPool::default(),
-            witnessed: setup.endpoint >> 1,
-            patience: PATIENCE,
-            waited: 0,
-            polls: 0,
         })
     }
-
-    /// Starts a task, which may look `linger` times for its messages.
-    #[inline(always)]
-    fn start(&mut self, id: TaskId, name: CallName, linger: usize) -> Result<Posted> {
-        self.mailbox.check_unused(name)?;
-        let task = task(&mut self.tasks, id);
-        if task.lane_bytes > 0 {
-            task.scratch = Some(self.scratch.take(
-                &self.devices,
-                task.call.memory,
-                task.lane_bytes * task.call.window,
-            )?);
-        }
-        if let Some(witness) = &task.call.witness {
-            self.witnessed += 1;
-            witness.span().slice(0, 8).write(&self.witnessed.to_ne_bytes());
-        }
-        task.rewind(id, name, linger);
-        if let Some(outcome) = advance(task, &mut self.mailbox, &mut self.scratch) {
-            return outcome.map(|()| Posted::Complete);
-        }
-        task.stop_lingering();
-        self.running.push(id);
-        self.waited = 0;
-        Ok(Posted::Running)
-    }
-
-    /// Unblocks peers whose messages nothing here is taking yet, and says whether any moved.
-    #[cold]
-    fn sweep(&mut self) -> bool {
-        let has_moved = self.mailbox.sweep();
-        for &id in &self.running {
-            let call = &task(&mut self.tasks, id).call;
-            for &rank in &call.program.senders {
-                self.mailbox.invite(call.peers[rank as usize], call.name);
-            }
-        }
-        has_moved
-    }
-}
-
-#[inline(always)]
-fn task(tasks: &mut [Option<Task>], id: TaskId) -> &mut Task {
-    tasks[id as usize].as_mut().expect("init came first")
-}
-
-/// Advances a running task, and gives its outcome if it has ended.
-#[inline(always)]
-fn advance<L: Link>(
-    task: &mut Task,
-    mailbox: &mut Mailbox<L>,
-    scratch: &mut ScratchPool,
-) -> Option<Result<()>> {
-    if task.failure.is_none() {
-        match task.advance(mailbox) {
-            Ok(true) => {}
-            Ok(false) => return None,
-            Err(error) => task.fail(error, mailbox),
-        }
-    }
-    if task.failure.is_some() && !task.is_quiet(&mut mailbox.link) {
-        return None;
-    }
-    mailbox.retire(&task.call.name);
-    if task.scratch.is_some() {
-        scratch.give_back(task.call.memory, task.scratch.take()?);
-    }
-    Some(task.failure.take().map_or(Ok(()), Err))
 }
 
 /// Points `held` at `wanted`, sparing the atomic counts when it does so already.
@@ -154,20 +64,20 @@ fn share<T: ?Sized>(held: &mut Arc<T>, wanted: &Arc<T>) {
 
 impl<L: Link> Transport for Engine<L> {
     fn address(&self) -> Vec<u8> {
-        self.mailbox.link.address()
+        self.progress.mailbox.link.address()
     }
 
     fn connect(&mut self, group: &[Peer<'_>]) -> Result<()> {
-        group.iter().for_each(|peer| self.mailbox.meet(peer.id));
-        self.mailbox.link.connect(group)
+        group.iter().for_each(|peer| self.progress.mailbox.meet(peer.id));
+        self.progress.mailbox.link.connect(group)
     }
 
     fn poll_connect(&mut self) -> Result<bool> {
-        self.mailbox.link.poll_connect()
+        self.progress.mailbox.link.poll_connect()
     }
 
     fn finish_connect(&mut self, group: &[PeerId]) -> Result<Capabilities> {
-        self.mailbox.link.finish_connect(group)
+        self.progress.mailbox.link.finish_connect(group)
     }
 
     fn create_team(
@@ -186,8 +96,7 @@ impl<L: Link> Transport for Engine<L> {
         self.teams[info.id as usize] =
             Some(Team { rank, shape, peers, can_pull: L::can_pull(capabilities), tuning });
         if shape.crowded {
-            self.patience = CROWDED_PATIENCE;
-            self.mailbox.link.note_crowding();
+            self.progress.note_crowding();
         }
         Ok(())
     }
@@ -205,13 +114,13 @@ impl<L: Link> Transport for Engine<L> {
     ) -> Result<()> {
         let team = self.teams[team_id as usize].as_ref().expect("the core names only teams that it made");
         let Team { rank, shape, can_pull, ref tuning, ref peers } = *team;
-        let (memory, max_message) = (call.memory(), self.mailbox.link.max_message());
+        let (memory, max_message) = (call.memory(), self.progress.mailbox.link.max_message());
         let executor = self.devices.executor(memory)?;
         let is_pulling = can_pull && ALGORITHMS[algorithm as usize].single_copy;
         let mut pace = L::pace(&shape, call, is_pulling);
-        pace.window = pace.window.max(self.mailbox.link.min_window().min(Pace::CREDIT));
+        pace.window = pace.window.max(self.progress.mailbox.link.min_window().min(Pace::CREDIT));
         let streams = memory == MemoryType::Host && tuning.outgrows_cache(call, &shape);
-        let can_lend = |span: Span| span.len() >= LEND_FROM && self.mailbox.link.can_lend(span);
+        let can_lend = |span: Span| span.len() >= LEND_FROM && self.progress.mailbox.link.can_lend(span);
         // Writing lines that a peer still has in its own cache costs more than staging them.
         let lends_output = streams || tuning.outgrows_core(call);
         let lendable = [
@@ -233,14 +142,18 @@ impl<L: Link> Transport for Engine<L> {
         }
         let program = &*self.programs.entry(recipe).or_insert_with(|| Arc::new(Program::compile(recipe)));
 
-        if id as usize >= self.tasks.len() {
-            self.tasks.resize_with(id as usize + 1, || None);
+        let tasks = &mut self.progress.tasks;
+        if id as usize >= tasks.len() {
+            tasks
+                .try_reserve(id as usize + 1 - tasks.len())
+                .map_err(|_| error!(NoMemory, "out of memory for another task"))?;
+            tasks.resize_with(id as usize + 1, || None);
         }
         // A task is overwritten in place, so that its lists keep their memory.
-        let Task { call: bound, lane_bytes, is_resolved, .. } = self.tasks[id as usize]
+        let Task { call: bound, lane_bytes, is_resolved, .. } = tasks[id as usize]
             .get_or_insert_with(|| Task::new(Call::unbound(program, executor, peers, call, max_message)));
         if is_pulling && bound.witness.is_none() {
-            bound.witness = Some(HostBuffer::new(64)?);
+            bound.witness = Some(Witness::new()?);
         }
         share(&mut bound.program, program);
         share(&mut bound.executor, executor);
@@ -259,7 +172,8 @@ impl<L: Link> Transport for Engine<L> {
     }
 
     fn set_packer(&mut self, id: TaskId, packer: &Packer) -> bool {
-        let Task { call, lane_bytes, .. } = task(&mut self.tasks, id);
+        let Task { call, lane_bytes, .. } =
+            self.progress.tasks[id as usize].as_mut().expect("init came first");
         let recipe = Recipe { is_staged: packer.sides, ..call.program.recipe };
         let program = self.programs.entry(recipe).or_insert_with(|| Arc::new(Program::compile(recipe)));
         share(&mut call.program, program);
@@ -274,9 +188,9 @@ impl<L: Link> Transport for Engine<L> {
     }
 
     fn rebind(&mut self, id: TaskId, buffers: [Span; 2]) -> bool {
-        let task = self.tasks[id as usize].as_mut().expect("init came first");
+        let task = self.progress.tasks[id as usize].as_mut().expect("init came first");
         // Lending changes the script and the window.
-        let can_lend = |span: &Span| span.len() >= LEND_FROM && self.mailbox.link.can_lend(*span);
+        let can_lend = |span: &Span| span.len() >= LEND_FROM && self.progress.mailbox.link.can_lend(*span);
         let is_alike = task.call.lendable == [false; 2] && !buffers.iter().any(can_lend);
         if is_alike {
             task.rebind(buffers);
@@ -285,31 +199,19 @@ impl<L: Link> Transport for Engine<L> {
     }
 
     fn post(&mut self, id: TaskId, name: CallName) -> Result<Posted> {
-        self.start(id, name, 0)
+        self.progress.start(id, name, 0, &self.devices)
     }
 
     fn post_and_linger(&mut self, id: TaskId, name: CallName) -> Result<Posted> {
-        self.start(id, name, LINGER)
+        self.progress.start(id, name, LINGER, &self.devices)
     }
 
     fn progress(&mut self, ended: &mut Vec<Completion>) -> Activity {
-        self.mailbox.has_moved = self.mailbox.link.poll() == Activity::Moved;
-        self.running.retain(|&id| {
-            let outcome = advance(task(&mut self.tasks, id), &mut self.mailbox, &mut self.scratch);
-            outcome.map(|outcome| ended.push(Completion { task: id, error: outcome.err() })).is_none()
-        });
-        let mut has_moved = self.mailbox.has_moved;
-        self.waited = if has_moved { 0 } else { self.waited + self.running.len() };
-        self.polls += self.running.len();
-        if self.waited > self.patience || self.polls > BUSY_PATIENCE {
-            (self.waited, self.polls) = (0, 0);
-            has_moved |= self.sweep();
-        }
-        if has_moved { Activity::Moved } else { Activity::Idle }
+        self.progress.advance(ended)
     }
 
     fn abort(&mut self, id: TaskId, reason: Error) {
-        task(&mut self.tasks, id).fail(reason, &mut self.mailbox);
+        self.progress.abort(id, reason);
     }
 
     fn finalize(&mut self, _: TaskId) {}

@@ -6,10 +6,8 @@ use crate::mailbox::Mailbox;
 use crate::message::Kind;
 use crate::script::{Action, Hole, Lists, Script, Verb, Work};
 use crate::task::Call;
+use crate::witness::OfferBody;
 use crate::{Arrival, Fingerprint, Header, Link, Loan, Received};
-
-/// The sender's address, the witness's address, and the number that the witness holds.
-type OfferBody = [u64; 3];
 
 /// Room for one segment in flight.
 #[derive(Default)]
@@ -28,7 +26,7 @@ pub(crate) struct Cursor {
     pub peers_done: usize,
     /// Within an overlong message, the bytes already sent to the next peer.
     bytes_done: usize,
-    is_placing: bool,
+    pub is_placing: bool,
     /// How many more times to look for a message that has not come, before giving up the turn.
     pub linger: usize,
     /// Device work that must finish before the next action.
@@ -334,11 +332,8 @@ impl<L: Link> Run<'_, L> {
 
     #[inline(never)]
     fn offer(&mut self, action: &Action, to: &[PeerId], data: Span) -> Result<bool> {
-        let witness = self.call.witness.as_ref().expect("a pulling task has a witness").span();
-        let (number, body) = (witness.slice(0, 8), witness.slice(8, size_of::<OfferBody>()));
-        let words: OfferBody = [data.address() as u64, number.address() as u64, number.word(0)];
-        body.write(bytemuck::bytes_of(&words));
-        self.send(action, to, &[body])
+        let witness = self.call.witness.as_ref().expect("a pulling task has a witness");
+        self.send(action, to, &[witness.offer(data)])
     }
 
     #[inline(never)]

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod blocked;
 mod caches;
 mod defaults;
 mod engine;
@@ -16,10 +17,15 @@ mod link;
 mod mailbox;
 mod message;
 mod program;
+mod progress;
 mod scratch;
 mod script;
 mod task;
 mod tuning;
+mod witness;
+
+// `witness` takes its atomics from here so that its model check can substitute loom's.
+use std::sync::atomic;
 
 pub use caches::Caches;
 pub use defaults::{Switch, manifest, network_offers, network_switches, offers};

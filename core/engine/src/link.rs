@@ -135,10 +135,11 @@ pub trait Link: Send + 'static {
     fn release(&mut self, from: PeerId, handle: u64);
 
     /// Appends every peer that may have sent something that is not yet released. This is called
-    /// only when tasks have been stuck for a while, so it may be slow.
+    /// only when tasks have been stuck for a while or are very many, so it may be slow.
     fn senders(&mut self, peers: &mut Vec<PeerId>);
 
-    /// Whether `from` may be unable to go on until this rank takes more of its messages.
+    /// Whether `from` may be unable to go on until this rank takes more of its messages. It also
+    /// takes in what has come from `from`, for [`oldest`](Self::oldest) to find.
     fn needs_room(&mut self, from: PeerId) -> bool;
 
     /// Moves whatever moves without being asked for. It is called once in each progress call.
@@ -163,8 +164,8 @@ pub trait Link: Send + 'static {
         false
     }
 
-    /// Copies from the memory of `from` at `address` into `dst`, and after that reads and returns
-    /// the word at `witness` there.
+    /// Copies from the memory of `from` at `address` into `dst`, and then reads and returns the word
+    /// at `witness` there. The reads are ordered as if by an acquire fence.
     fn pull(&mut self, _from: PeerId, _address: u64, _dst: Span, _witness: u64) -> Result<u64> {
         bail!(NotSupported, "this link cannot read a peer's memory")
     }

@@ -9,8 +9,9 @@ use std::collections::VecDeque;
 
 use bytemuck::{Pod, Zeroable};
 use rustc_hash::{FxHashMap, FxHashSet};
-use tutti_component::{CallName, HostBuffer, PeerId, Result, Span, bail};
+use tutti_component::{CallName, HostBuffer, PeerId, Result, Span, Status, TaskId, bail, error};
 
+use crate::blocked::{Blocked, SendQueue};
 use crate::message::Kind;
 use crate::{Arrival, Header, Key, Link, Loan, Received};
 
@@ -49,7 +50,7 @@ const PAUSE: u64 = 0;
 const PERMIT: u64 = 1;
 const RESUME: u64 = 2;
 
-fn digest(name: CallName) -> u64 {
+pub(crate) fn digest(name: CallName) -> u64 {
     let spread = |word: u64| word.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
     spread(spread(name.channel ^ u64::from(name.round)) ^ name.sequence)
 }
@@ -58,19 +59,37 @@ pub(crate) struct Mailbox<L> {
     pub link: L,
     /// Set whenever a task gets anything done.
     pub has_moved: bool,
+    /// Why the last send that reached nobody was refused.
+    pub refusal: Option<SendQueue>,
+    pub blocked: Blocked,
+    /// Tasks that a message has taken out of `blocked`, and that the engine has yet to poll.
+    pub unblocked: Vec<TaskId>,
     peers: Vec<PeerState>,
     stored: FxHashMap<(PeerId, Key), VecDeque<Stored>>,
     /// The number of peers that have asked this rank to pause.
     pausers: usize,
     /// Calls that failed here. Whatever still arrives for them is dropped.
     abandoned: FxHashSet<CallName>,
+    /// `stored` may still hold messages for them.
+    has_stale: bool,
     senders: Vec<PeerId>,
 }
 
 impl<L: Link> Mailbox<L> {
     pub fn new(link: L) -> Self {
-        let (stored, abandoned) = Default::default();
-        Self { link, has_moved: false, peers: Vec::new(), stored, pausers: 0, abandoned, senders: Vec::new() }
+        Self {
+            link,
+            has_moved: false,
+            refusal: None,
+            blocked: Blocked::default(),
+            unblocked: Vec::new(),
+            peers: Vec::new(),
+            stored: FxHashMap::default(),
+            pausers: 0,
+            abandoned: FxHashSet::default(),
+            has_stale: false,
+            senders: Vec::new(),
+        }
     }
 
     pub fn meet(&mut self, peer: PeerId) {
@@ -101,10 +120,17 @@ impl<L: Link> Mailbox<L> {
         let willing = if self.pausers == 0 { to.len() } else { self.count_willing(to, header.key) };
         let sent = if willing == 0 { 0 } else { send(&mut self.link, &to[..willing])? };
         if sent == 0 {
-            // A rank that only sends would otherwise never hear that it is too far ahead.
-            self.obey(to[0])?;
+            self.note_refusal(to[0], willing > 0)?;
         }
         Ok(sent)
+    }
+
+    #[inline(never)]
+    fn note_refusal(&mut self, peer: PeerId, is_willing: bool) -> Result<()> {
+        let is_permitted = is_willing && self.peers[peer as usize].permitted.is_some();
+        self.refusal = Some(SendQueue { peer, is_permitted });
+        // A rank that only sends would otherwise never hear that it is too far ahead.
+        self.obey(peer)
     }
 
     #[cold]
@@ -182,10 +208,12 @@ impl<L: Link> Mailbox<L> {
         if arrival.header.key == Key::CONTROL {
             self.apply(from, bytemuck::cast(arrival.header.fingerprint));
         } else if !self.abandoned.contains(&arrival.header.key.name()) {
+            self.stored.try_reserve(1).map_err(|_| error!(NoMemory, "out of memory"))?;
             let data = HostBuffer::new(arrival.data.len())?;
             data.span().copy_from(arrival.data);
             let is_intact = self.link.is_intact(from, arrival.handle);
             self.store(from, Stored { header: arrival.header, data, is_intact });
+            self.unblocked.extend(self.blocked.take_call(digest(arrival.header.key.name())));
         }
         self.link.release(from, arrival.handle);
         Ok(())
@@ -221,26 +249,75 @@ impl<L: Link> Mailbox<L> {
         Ok(has_all)
     }
 
-    /// Makes room for every peer that is stuck, and says whether any message moved. Errors are left
-    /// for the tasks that need that peer to meet.
-    pub fn sweep(&mut self) -> bool {
+    /// The peers that may have sent something. The list goes back through `return_senders`.
+    pub fn take_senders(&mut self) -> Vec<PeerId> {
         let mut senders = std::mem::take(&mut self.senders);
         self.link.senders(&mut senders);
-        let mut has_moved = false;
-        for from in senders.drain(..) {
-            _ = self.obey(from);
-            // A bounded number, since the sender refills the link as it empties.
-            for _ in 0..if self.link.needs_room(from) { 64 } else { 0 } {
-                let Ok(Some(arrival)) = self.link.oldest(from) else { break };
-                has_moved |= self.evict(from, arrival).is_ok();
+        senders
+    }
+
+    pub fn return_senders(&mut self, mut senders: Vec<PeerId>) {
+        senders.clear();
+        self.senders = senders;
+    }
+
+    /// Takes the blocked task, if there is one, that the oldest message from `from` is for.
+    pub fn unblock_receiver(&mut self, from: PeerId) -> Option<TaskId> {
+        loop {
+            // An error lasts, so the next sweep meets it too.
+            let arrival = self.link.oldest(from).ok()??;
+            if arrival.header.key != Key::CONTROL {
+                return self.blocked.take_call(digest(arrival.header.key.name()));
+            }
+            self.evict(from, arrival).ok()?;
+        }
+    }
+
+    /// Makes room for every peer that is stuck, and says whether any message moved. It fails if none
+    /// did and some peer has to stay stuck.
+    pub fn sweep(&mut self) -> Result<bool> {
+        if std::mem::take(&mut self.has_stale) {
+            self.drop_stale();
+        }
+        let senders = self.take_senders();
+        let mut outcome = Ok(false);
+        for &from in &senders {
+            match self.make_room(from) {
+                Ok(false) => {}
+                Ok(true) => outcome = Ok(true),
+                Err(_) if outcome == Ok(true) => {}
+                Err(error) => outcome = Err(error.during("a message came ahead of its call")),
             }
             let state = &self.peers[from as usize];
             if state.stored > self.budget() && state.allowed.is_none() && self.order(from, PAUSE, 0) {
                 self.peers[from as usize].allowed = Some(FxHashSet::default());
             }
         }
-        self.senders = senders;
-        has_moved
+        self.return_senders(senders);
+        outcome
+    }
+
+    fn make_room(&mut self, from: PeerId) -> Result<bool> {
+        match self.obey(from) {
+            Err(error) if error.status() == Status::NoMemory => return Err(error),
+            // A lost peer is an error only for the tasks that need it, and they meet it themselves.
+            _ => {}
+        }
+        let needs_room = self.link.needs_room(from);
+        // Blocked tasks do not look for their messages, which may lie behind others.
+        if !needs_room && self.blocked.len() == 0 {
+            return Ok(false);
+        }
+        // A bounded number, since the sender refills the link as it empties.
+        for moved in 0..64 {
+            let Some(arrival) = self.link.oldest(from)? else { return Ok(moved > 0) };
+            match self.evict(from, arrival) {
+                Ok(()) => {}
+                Err(error) if needs_room && moved == 0 => return Err(error),
+                Err(_) => return Ok(moved > 0),
+            }
+        }
+        Ok(true)
     }
 
     /// The bytes of one peer's messages that may wait on the heap before it is asked to pause.
@@ -267,7 +344,6 @@ impl<L: Link> Mailbox<L> {
         self.link.send(&[peer], &header, &[], NO_LOAN) == Ok(1)
     }
 
-    #[inline(never)]
     fn obey(&mut self, from: PeerId) -> Result<()> {
         while let Some(order) = self.link.find(from, &Key::CONTROL)? {
             self.evict(from, order)?;
@@ -280,7 +356,10 @@ impl<L: Link> Mailbox<L> {
         self.pausers -= usize::from(permitted.is_some());
         match (control.order, &mut *permitted) {
             (PAUSE, _) => *permitted = Some(FxHashSet::default()),
-            (PERMIT, Some(calls)) => _ = calls.insert(control.call),
+            (PERMIT, Some(calls)) => {
+                calls.insert(control.call);
+                self.unblocked.extend(self.blocked.take_call(control.call));
+            }
             _ => *permitted = None,
         }
         self.pausers += usize::from(permitted.is_some());
@@ -303,13 +382,21 @@ impl<L: Link> Mailbox<L> {
         }
     }
 
-    /// Drops what has come for a failed call, and whatever comes for it later.
+    /// Drops whatever comes for a failed call. The next sweep drops what has come, for all such calls at once.
     pub fn abandon(&mut self, name: CallName) {
         self.abandoned.insert(name);
-        let stale: Vec<_> = self.stored.keys().filter(|(_, key)| key.name() == name).copied().collect();
-        for (from, key) in stale {
-            while self.unstore(from, key).is_some() {}
-        }
+        self.has_stale = true;
+    }
+
+    fn drop_stale(&mut self) {
+        self.stored.retain(|(from, key), queue| {
+            let is_stale = self.abandoned.contains(&key.name());
+            if is_stale {
+                let cost: usize = queue.iter().map(|message| message.data.span().len() + OVERHEAD).sum();
+                self.peers[*from as usize].stored -= cost;
+            }
+            !is_stale
+        });
     }
 
     /// Refuses a tag whose last call failed, since that call's messages would be taken for this one's.

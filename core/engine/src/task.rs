@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use tutti_component::{
-    Allocation, CallName, Collective, Datatype, Error, Executor, HostBuffer, MemoryType, PeerId, ReduceOp,
-    Result, Span, Store, TaskId, Ticket,
+    Allocation, CallName, Collective, Datatype, Error, Executor, MemoryType, PeerId, ReduceOp, Result, Span,
+    Store, TaskId, Ticket,
 };
 
 use crate::lane::{Cursor, Lane};
 use crate::layout::{Home, Layout};
 use crate::mailbox::Mailbox;
 use crate::program::Program;
+use crate::witness::Witness;
 use crate::{Fingerprint, Header, Link, Loan};
 
 /// The most segments that a task finishes in one turn, so that others and the deadline get theirs.
@@ -38,7 +39,7 @@ pub(crate) struct Call {
     /// The name as it goes into headers.
     pub stamp: Header,
     /// While it holds a fresh number, the memory that this task offered may be read.
-    pub witness: Option<HostBuffer>,
+    pub witness: Option<Witness>,
 }
 
 impl Call {
@@ -89,6 +90,8 @@ pub(crate) struct Task {
     pub failure: Option<Error>,
     /// The first lane's script is that of a task of one segment and no scratch, and still holds.
     pub is_resolved: bool,
+    /// Its place in the order of posts, once it has outlived its own.
+    pub position: u64,
     /// The first unfinished segment.
     oldest: usize,
     /// The lane that it runs in. The next segments take the next lanes, round the window.
@@ -104,6 +107,7 @@ impl Task {
             lane_bytes: 0,
             failure: None,
             is_resolved: false,
+            position: 0,
             oldest: 0,
             oldest_lane: 0,
             lanes: Vec::new(),
@@ -212,11 +216,19 @@ impl Task {
         if self.failure.is_none() {
             self.failure = Some(reason);
             if let Some(witness) = &self.call.witness {
-                witness.span().slice(0, 8).write(&[0; 8]);
+                witness.revoke();
             }
             self.lanes[..self.call.window].iter().for_each(|lane| mailbox.link.recall(lane.loan));
             mailbox.abandon(self.call.name);
         }
+    }
+
+    /// Whether a task that cannot move waits for a message or for room, and not for a link or a device.
+    pub fn waits_for_peer(&self, link: &mut impl Link) -> bool {
+        let waits = |Lane { cursor, loan, .. }: &Lane| {
+            !cursor.is_placing && cursor.pending == Ticket::DONE && link.holds(*loan) == Ok(false)
+        };
+        self.failure.is_none() && self.lanes[..self.call.window].iter().all(waits)
     }
 
     /// Whether no link or device can touch the memory of this failed task any more.

@@ -6,30 +6,32 @@
 //! round costs a trip through the scheduler, so the total work counts and not its spread.
 
 use strum::VariantArray;
-use tutti_component::{CollType, Collective, Offer, TeamShape};
+use tutti_component::{Capabilities, CollType, Collective, Offer, TeamShape};
 use tutti_engine::{Pace, Switch};
 
-use crate::SCORE;
 use crate::pool::SLOT;
-use crate::single_copy::BEATS_STAGING;
+use crate::{CAN_PULL, PREFERS_PULL, SCORE};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 const NEVER: usize = usize::MAX;
 
-pub fn offers(shape: &TeamShape, can_pull: bool) -> Vec<Offer> {
-    let of = |&collective| tutti_engine::offers(collective, SCORE, &switches(collective, shape, can_pull));
+pub fn offers(shape: &TeamShape, capabilities: Capabilities) -> Vec<Offer> {
+    let of =
+        |&collective| tutti_engine::offers(collective, SCORE, &switches(collective, shape, capabilities));
     CollType::VARIANTS.iter().flat_map(of).collect()
 }
 
-fn switches(collective: CollType, shape: &TeamShape, can_pull: bool) -> Vec<Switch> {
+fn switches(collective: CollType, shape: &TeamShape, capabilities: Capabilities) -> Vec<Switch> {
     use CollType::*;
     let (ranks, is_crowded) = (shape.size as usize, shape.crowded);
     let (is_pair, is_wide) = (ranks <= 2, ranks > 16 && !is_crowded);
+    let can_pull = capabilities & CAN_PULL != 0;
+    let prefers_pull = capabilities & PREFERS_PULL != 0;
     // The kernel's copy saves one of two, but is slower, and costs a round trip and a system call.
     let single_copy = |block: usize| (if can_pull { ranks * block } else { NEVER }, "single_copy");
     // Where all ranks are busy either way, only the cost of a copy counts.
-    let saved_copy = |block: usize| if *BEATS_STAGING { single_copy(block) } else { (NEVER, "linear") };
+    let saved_copy = |block: usize| if prefers_pull { single_copy(block) } else { (NEVER, "linear") };
     match collective {
         Allreduce if is_pair => vec![(0, "one_shot"), (32 * KIB, "two_shot")],
         Allreduce if is_wide => vec![(0, "gathered"), (128, "star"), (4 * KIB, "two_shot")],
@@ -50,7 +52,7 @@ fn switches(collective: CollType, shape: &TeamShape, can_pull: bool) -> Vec<Swit
         }
         Allgather | Allgatherv if is_wide => vec![(0, "bruck"), (ranks * 64, "linear")],
         Alltoall if is_wide => vec![(0, "bruck"), (ranks * 32, "linear"), single_copy(32 * KIB)],
-        Alltoall if is_pair && !is_crowded && *BEATS_STAGING => vec![(0, "linear"), single_copy(64 * KIB)],
+        Alltoall if is_pair && !is_crowded && prefers_pull => vec![(0, "linear"), single_copy(64 * KIB)],
         // Even a slow copy wins on blocks that have left a core's own cache and are still in the shared one.
         Alltoall if is_pair && !is_crowded => vec![(0, "linear"), single_copy(MIB), (8 * MIB, "linear")],
         Alltoall if !is_crowded => vec![(0, "linear"), saved_copy(128 * KIB)],

@@ -33,6 +33,9 @@ const SCORE: Score = 15;
 
 /// The capability of reading every local peer's memory.
 const CAN_PULL: Capabilities = 1;
+/// The capability of a processor on which that is faster than staging. Ranks may see different ones,
+/// as when only some run under Valgrind.
+const PREFERS_PULL: Capabilities = 2;
 
 const SINGLE_COPY: Setting = Setting::new(
     "SINGLE_COPY",
@@ -52,7 +55,7 @@ impl TransportLayer for Shm {
     }
 
     fn offers(&self, shape: &TeamShape, capabilities: Capabilities, _: &Settings) -> Vec<Offer> {
-        if shape.nodes == 1 { defaults::offers(shape, capabilities & CAN_PULL != 0) } else { Vec::new() }
+        if shape.nodes == 1 { defaults::offers(shape, capabilities) } else { Vec::new() }
     }
 
     fn open(&self, setup: &Setup<'_>) -> Result<Box<dyn Transport>> {

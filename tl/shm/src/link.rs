@@ -13,7 +13,7 @@ use crate::meeting::Meetings;
 use crate::pair::{INLINE_BYTES, Pair};
 use crate::pool::{Pool, SLOT};
 use crate::stores::Stores;
-use crate::{CAN_PULL, defaults, single_copy};
+use crate::{CAN_PULL, PREFERS_PULL, defaults, single_copy};
 
 /// How often a loan is checked in vain before its reader is asked to copy it out.
 const CHECKS: u32 = 1 << 12;
@@ -133,7 +133,7 @@ impl Link for ShmLink {
 
     fn finish_connect(&mut self, group: &[PeerId]) -> Result<Capabilities> {
         self.meetings.poll();
-        let mut outcome = Ok(CAN_PULL);
+        let mut outcome = Ok(if single_copy::beats_staging() { CAN_PULL | PREFERS_PULL } else { CAN_PULL });
         for &peer in group {
             match self.meetings.admit(peer) {
                 Some(Ok((ours, theirs))) => self.pairs[peer as usize] = Some(Pair::new(ours, theirs)),

@@ -1,35 +1,42 @@
 //! Reads another process's memory through the kernel.
 
 use std::io;
-use std::sync::LazyLock;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::fence;
 
 use tutti_component::Span;
 
 /// Copies from `address` in process `pid` to `dst`, and after that reads the word at `witness`.
 pub fn pull(pid: i32, address: u64, dst: Span, witness: u64) -> io::Result<u64> {
     let mut word = 0u64;
-    let range = |base: usize, len| libc::iovec {
-        iov_base: std::ptr::with_exposed_provenance_mut(base),
-        iov_len: len,
-    };
     let local = [range(dst.address(), dst.len()), range((&raw mut word).expose_provenance(), 8)];
     let remote = [range(address as usize, dst.len()), range(witness as usize, 8)];
-    // SAFETY: the kernel writes only `dst`, which is on loan, and `word`. It checks the remote
-    // addresses itself, and handles the ranges in order.
-    match unsafe { libc::process_vm_readv(pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) } {
-        ..0 => Err(io::Error::last_os_error()),
-        copied if copied as usize == dst.len() + 8 => Ok(word),
-        _ => Err(io::Error::from_raw_os_error(libc::EFAULT)),
+    // The kernel takes the ranges in order, but puts no fence between them. Only x86 needs none.
+    let per_call = if cfg!(target_arch = "x86_64") { 2 } else { 1 };
+    for (local, remote) in local.chunks(per_call).zip(remote.chunks(per_call)) {
+        let count = per_call as libc::c_ulong;
+        // SAFETY: the kernel writes only `dst`, which is on loan, and `word`. It checks the remote
+        // addresses itself.
+        match unsafe { libc::process_vm_readv(pid, local.as_ptr(), count, remote.as_ptr(), count, 0) } {
+            ..0 => return Err(io::Error::last_os_error()),
+            copied if copied as usize == local.iter().map(|part| part.iov_len).sum() => fence(Acquire),
+            _ => return Err(io::Error::from_raw_os_error(libc::EFAULT)),
+        }
     }
+    Ok(word)
+}
+
+fn range(address: usize, len: usize) -> libc::iovec {
+    libc::iovec { iov_base: std::ptr::with_exposed_provenance_mut(address), iov_len: len }
 }
 
 /// Whether one copy by the kernel beats two through the pool. It does on Intel's processors, and
 /// takes up to half as long again on AMD's.
-pub static BEATS_STAGING: LazyLock<bool> = LazyLock::new(|| {
+pub fn beats_staging() -> bool {
     #[cfg(target_arch = "x86_64")]
     #[allow(unused_unsafe)]
     // SAFETY: every x86-64 processor has this instruction.
     return unsafe { std::arch::x86_64::__cpuid(0) }.ebx != u32::from_le_bytes(*b"Auth");
     #[cfg(not(target_arch = "x86_64"))]
     true
-});
+}

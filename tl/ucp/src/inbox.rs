@@ -15,6 +15,9 @@ const PLACE_FROM: usize = 4096;
 /// Shorter messages are quicker to copy than UCX is to replace the buffer that they came in.
 const LEASE_FROM: usize = 2048;
 
+/// Further receives go without such a note, which bounds a search.
+const MAX_POSTS: usize = 32;
+
 /// A receive that waits for its message to begin.
 struct Post {
     header: Header,
@@ -200,6 +203,9 @@ impl Inbox {
             if !(PLACE_FROM..=MAX_MESSAGE).contains(&parts::len(dst)) {
                 return Received::Nothing;
             } else if self.posts.iter().all(|post| post.loan != loan) {
+                if self.posts.len() == MAX_POSTS {
+                    return Received::Nothing;
+                }
                 self.posts.push(Post { header: *expected, dst: Parts::from_slice(dst), loan });
             }
             return Received::Placing;

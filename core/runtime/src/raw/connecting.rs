@@ -6,7 +6,7 @@ use tutti_component::{Capabilities, Error, Peer, PeerId, Result, Status};
 use super::Context;
 use super::group::{Agreed, Group};
 use super::join::{Card, Greeting, setup_failure};
-use super::placement::crowded_kernels;
+use super::placement::{cores_per_process, crowded_kernels};
 use super::scheduler::Scheduler;
 use crate::settings::core::CROWDED;
 
@@ -128,7 +128,14 @@ impl Connecting {
         {
             return Err(setup_failure(cards, culprit, reason));
         }
-        core.is_crowded |= group.crowded_kernels.contains(&cards[rank].placement.kernel);
+        let own = &cards[rank].placement;
+        if group.crowded_kernels.contains(&own.kernel) {
+            core.is_crowded = true;
+            core.max_threads = 0;
+        } else if core.teams.config.core().text(&CROWDED) == "auto" {
+            let cores = cores_per_process(own, cards.iter().map(|card| &card.placement));
+            core.max_threads = core.max_threads.min(cores);
+        }
         Ok(group)
     }
 }

@@ -1,6 +1,7 @@
 //! The handle of a context: creation, progress, and how a rank waits.
 
 use std::pin::pin;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{self, Poll, Waker};
@@ -9,19 +10,21 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
-use tutti_component::{Activity, Capabilities, Result, error};
+use tutti_component::{Activity, Capabilities, Error, Result, Status, error};
 
 use super::join::join;
-use super::lock::Lock;
+use super::lock::{Guard, Lock};
 use super::oob::Alone;
 use super::scheduler::Scheduler;
-use super::{Library, Oob, Request};
+use super::{Library, Oob, Request, threads};
 use crate::registry::Entry;
 use crate::settings::Config;
 
 /// Idle polls after which a rank with a core of its own offers it anyway, in case the system has
 /// put a peer on the same one. This many take over 100 µs.
 const POLLS_PER_YIELD: u32 = 8192;
+/// Idle polls after which a thread counts as waiting, and so as a user of a core.
+const POLLS_PER_COUNT: u32 = 64;
 /// Idle polls for which a blocking post waits before the client's own engine gets a turn.
 const BRIEF_POLLS: u32 = 1024;
 /// The same when crowded, where every idle poll yields.
@@ -41,6 +44,9 @@ struct Shell {
     running: AtomicU32,
     /// Polls in a row in which nothing moved.
     idle_polls: AtomicU32,
+    /// The process that opened it, and the first of the chain of its requests' handles.
+    process: AtomicU32,
+    first_request: OnceLock<&'static Request>,
     inside: Lock<Inside>,
 }
 
@@ -64,6 +70,7 @@ impl Context {
     /// Makes a context. With `oob` this blocks until all its ranks have, and fails on all or none.
     pub fn create(library: &Library, config: Config, oob: Option<&mut dyn Oob>) -> Result<Self> {
         let context = Self::vacant(library);
+        context.0.process.store(std::process::id(), Relaxed);
         let opened = (|| {
             let mut inside = context.0.inside.lock();
             let mut core = Scheduler::open(context, library, config)?;
@@ -86,7 +93,13 @@ impl Context {
             Some(index) => spares.remove(index),
             None => {
                 let inside = Lock::new(library.threading, Inside::default());
-                Self(Box::leak(Box::new(Shell { running: 0.into(), idle_polls: 0.into(), inside })))
+                Self(Box::leak(Box::new(Shell {
+                    running: 0.into(),
+                    idle_polls: 0.into(),
+                    process: 0.into(),
+                    first_request: OnceLock::new(),
+                    inside,
+                })))
             }
         }
     }
@@ -107,11 +120,9 @@ impl Context {
     /// Ends the context on this rank, alone. Running requests fail, and its teams end with it.
     pub fn destroy(self) {
         // A forked child shares the parent's sockets and memory, and must leave them alone.
-        if self.with_if_open(|core| core.watch.as_ref().is_some_and(|watch| watch.is_inherited()))
-            == Some(true)
-        {
-            self.0.running.store(0, Relaxed);
-            return std::mem::forget(self.0.inside.lock().core.take());
+        if self.is_inherited() {
+            self.fail_inherited_requests();
+            return std::mem::forget(self.lock().and_then(|mut inside| inside.core.take()));
         }
         self.with_if_open(Scheduler::wind_down);
         while self.0.running.load(Relaxed) > 0 {
@@ -175,11 +186,22 @@ impl Context {
     fn pause(self, pulse: &Pulse) -> bool {
         let idle = self.0.idle_polls.load(Relaxed).wrapping_add(1);
         self.0.idle_polls.store(idle, Relaxed);
+        if pulse.is_crowded || idle.is_multiple_of(POLLS_PER_COUNT) {
+            self.count_threads();
+        }
         let yields = pulse.is_crowded || idle.is_multiple_of(POLLS_PER_YIELD);
         if yields {
             thread::yield_now();
         }
         yields
+    }
+
+    #[inline(never)]
+    fn count_threads(self) {
+        let waiting = threads::count_waiting();
+        if let Some(core) = self.0.inside.try_lock().as_mut().and_then(|inside| inside.core.as_mut()) {
+            core.is_crowded = waiting > core.max_threads;
+        }
     }
 
     /// Sleeps a moment if a caller with nothing else to do has long been yielding in vain.
@@ -195,12 +217,21 @@ impl Context {
     fn poll(self) -> Pulse {
         let mut inside = self.0.inside.try_lock();
         let Some(core) = inside.as_mut().and_then(|inside| inside.core.as_mut()) else {
+            if self.is_inherited() {
+                self.fail_inherited_requests();
+            }
             // Another thread is making progress, and may need this core to do it.
             return Pulse { activity: Activity::Idle, is_crowded: true, has_blocked_caller: false };
         };
         // What the parent had running is not a forked child's to advance.
         let is_inherited = core.watch.as_ref().is_some_and(|watch| watch.is_inherited());
-        let activity = if is_inherited { core.end_refused_posts() } else { core.progress() };
+        let activity = if is_inherited {
+            let activity = core.end_refused_posts();
+            self.fail_inherited_requests();
+            activity
+        } else {
+            core.progress()
+        };
         let pulse =
             Pulse { activity, is_crowded: core.is_crowded, has_blocked_caller: core.blocked_callers > 0 };
         if activity == Activity::Moved {
@@ -216,6 +247,32 @@ impl Context {
         pulse
     }
 
+    /// Whether this process is a forked child of the one that opened the context.
+    #[cold]
+    pub(super) fn is_inherited(self) -> bool {
+        self.0.process.load(Relaxed) != std::process::id()
+    }
+
+    pub(super) fn first_request(self) -> &'static OnceLock<&'static Request> {
+        &self.0.first_request
+    }
+
+    /// Ends a forked child's copies of the running requests. Their callbacks are the parent's to call.
+    #[cold]
+    fn fail_inherited_requests(self) {
+        let requests = std::iter::successors(self.0.first_request.get(), |request| request.next.get());
+        for request in requests.filter(|request| request.status() == Request::RUNNING) {
+            request.set_status(Status::InvalidParam as i32);
+        }
+        self.0.running.store(0, Relaxed);
+    }
+
+    /// Takes the lock, except in a forked child where a thread that was left behind may hold it.
+    #[inline(always)]
+    fn lock(self) -> Option<Guard<'static, Inside>> {
+        self.0.inside.try_lock().or_else(|| (!self.is_inherited()).then(|| self.0.inside.wait()))
+    }
+
     /// Notes how many requests are running. The caller holds the lock.
     #[inline]
     pub(super) fn set_running(self, running: usize) {
@@ -224,17 +281,22 @@ impl Context {
 
     #[inline(always)]
     pub(super) fn with_if_open<T>(self, action: impl FnOnce(&mut Scheduler) -> T) -> Option<T> {
-        let mut inside = self.0.inside.lock();
+        let mut inside = self.lock()?;
         Some(action(inside.core.as_mut()?))
     }
 
     #[inline(always)]
     pub(super) fn with<T>(self, action: impl FnOnce(&mut Scheduler) -> Result<T>) -> Result<T> {
-        match &mut self.0.inside.lock().core {
+        match &mut self.lock().ok_or_else(inherited)?.core {
             Some(core) => action(core),
             None => Err(error!(InvalidParam, "the context has been destroyed")),
         }
     }
+}
+
+#[cold]
+pub(super) fn inherited() -> Error {
+    error!(InvalidParam, "a forked child cannot use its parent's teams")
 }
 
 /// Runs set-up to its end. Nothing is known yet of crowding, so it always shares the core.

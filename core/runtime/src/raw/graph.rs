@@ -134,7 +134,7 @@ impl Scheduler {
             [self.teams[team].incarnation, stage as u64, chunk].into_iter().fold(whole.channel, mix);
         let name = CallName { channel, ..whole };
 
-        let child = self.tasks.next();
+        let child = self.tasks.next()?;
         let slot = self.transports.init(&mut self.teams, team, child, &call)?.slot;
         let task = self.tasks.claim();
         (task.phase, task.route, task.parent) = (Phase::Running, Route::Transport(slot), Some(id));

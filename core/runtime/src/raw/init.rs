@@ -127,7 +127,7 @@ impl Scheduler {
         let memo_slot = lookup.filter(|_| self.trace < Level::Diag).and_then(|lookup| self.vacate(lookup));
 
         let call = arguments::check(arguments, seat, &self.devices, &mut self.extents)?;
-        let mut id = self.tasks.next();
+        let mut id = self.tasks.next()?;
         let is_empty = call.bytes == 0 && !kind.is_signal() && !kind.has_private_counts();
         let is_generic = kind.reduces() && call.datatype.scalar().is_none();
         let order = if is_generic && !arguments.is_commutative() { Order::ByRank } else { Order::Any };

@@ -65,7 +65,7 @@ impl<T> Lock<T> {
     }
 
     #[cold]
-    fn wait(&self) -> Guard<'_, T> {
+    pub fn wait(&self) -> Guard<'_, T> {
         assert!(!self.threading.is_single, "a single-threaded context was entered twice at once");
         self.mutex.lock();
         Guard(self)

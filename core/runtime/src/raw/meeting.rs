@@ -126,7 +126,7 @@ impl Scheduler {
             running: SmallVec::new(),
             failure: None,
         };
-        let id = self.tasks.next();
+        let id = self.tasks.next()?;
         self.tasks.claim_like(fallback, Route::Meeting(Box::new(meeting)));
         (self.tasks[id].parent, self.tasks[poll].parent, self.tasks[fallback].parent) =
             (None, Some(id), Some(id));
@@ -135,7 +135,7 @@ impl Scheduler {
 
     /// A task that combines `span` on a host TL, as a part of `id`.
     fn add_exchange(&mut self, id: TaskId, span: Span) -> Result<TaskId> {
-        let (team, part) = (self.tasks[id].team, self.tasks.next());
+        let (team, part) = (self.tasks[id].team, self.tasks.next()?);
         let slot = self.transports.init(&mut self.teams, team, part, &combining(span))?.slot;
         self.tasks.claim_like(id, Route::Transport(slot));
         Ok(part)
@@ -143,7 +143,7 @@ impl Scheduler {
 
     /// Initialises the contender whose turn it is, unless it declines.
     fn add_contender(&mut self, id: TaskId) -> Result<Option<TaskId>> {
-        let (team, part) = (self.tasks[id].team, self.tasks.next());
+        let (team, part) = (self.tasks[id].team, self.tasks.next()?);
         let Route::Meeting(meeting) = &self.tasks[id].route else { unreachable!("it is a meeting") };
         let (choice, call) = (meeting.contenders[meeting.turn], meeting.call.get());
         if touches_host(&call) || !self.transports.offer(&mut self.teams, team, part, choice, &call)? {
@@ -326,7 +326,7 @@ impl Scheduler {
         let slot = meeting.contenders[meeting.turn].slot;
         let (part, board) =
             meeting.contender.as_ref().map(|(part, board)| (*part, board.span())).expect("it won");
-        if meeting.running.contains(&part) && self.ended.iter().all(|ended| ended.task != part) {
+        if meeting.running.contains(&part) && !self.has_ended(part) {
             self.transports.open[slot].transport.meet(part, board);
         }
     }

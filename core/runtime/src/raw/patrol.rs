@@ -108,10 +108,12 @@ impl Scheduler {
             self.take_news();
         }
         let now = now();
-        self.patrol.next_round = now + ROUND;
+        // Rounds take a bounded share of the time, however many requests there are.
+        self.patrol.next_round = now + ROUND + Duration::from_nanos(200) * self.running.len() as u32;
         let mut has_asked = false;
-        for index in 0..self.running.len() {
-            let id = self.running[index];
+        let mut previous = None;
+        while let Some(id) = self.running.after(previous) {
+            previous = Some(id);
             let stagger = STAGGER * (self.teams[self.tasks[id].team].rank + 1).ilog2();
             let fresh = Wait { since: now, next_probe: now + FIRST_PROBE + stagger, is_reported: false };
             let wait = *self.tasks[id].wait.get_or_insert(fresh);

@@ -125,6 +125,20 @@ pub(super) fn crowded_kernels<'a>(ranks: impl IntoIterator<Item = &'a Placement>
     by_kernel.into_iter().filter(|(_, ranks)| is_crowded(ranks)).map(|(kernel, _)| kernel).collect()
 }
 
+/// The cores that the process of `own` has to itself, if all that may use them take equal shares.
+pub(super) fn cores_per_process<'a>(own: &Placement, ranks: impl Iterator<Item = &'a Placement>) -> usize {
+    let neighbours: Vec<_> = ranks.filter(|rank| rank.kernel == own.kernel).collect();
+    let share = |cores: usize, competes: &dyn Fn(&Placement) -> bool| {
+        let rivals = neighbours.iter().filter(|rank| competes(rank));
+        cores / rivals.map(|rank| (rank.node, rank.pid)).collect::<BTreeSet<_>>().len().max(1)
+    };
+    let by_quota = own
+        .quotas
+        .iter()
+        .map(|quota| share(quota.millicores.div_ceil(1000) as usize, &|rank| rank.quotas.contains(quota)));
+    by_quota.fold(share(own.cpus.len(), &|rank| !rank.cpus.is_disjoint(&own.cpus)), usize::min).max(1)
+}
+
 /// Whether this many ranks, each placed like the calling thread, could not all run at once.
 pub fn would_be_crowded(ranks: usize) -> bool {
     let placement = Placement::of_this_thread();
@@ -172,6 +186,18 @@ mod tests {
         assert!(crowded(&[&[0, 1], &[0, 1], &[0, 1]], &[]));
         assert!(crowded(&[&[0], &[0], &[1, 2, 3]], &[]));
         assert!(crowded(&[&[0, 1], &[1, 2], &[0, 2], &[0]], &[]));
+    }
+
+    #[test]
+    fn processes_share_out_their_cores_and_quota() {
+        let rank =
+            |pid, cpus: std::ops::Range<u16>| Placement { pid, cpus: cpus.collect(), ..Placement::default() };
+        let cores = |ranks: &[Placement]| cores_per_process(&ranks[0], ranks.iter());
+        assert_eq!(cores(&[rank(1, 0..8), rank(2, 8..16)]), 8);
+        assert_eq!(cores(&[rank(1, 0..8), rank(2, 0..8)]), 4);
+        assert_eq!(cores(&[rank(1, 0..8), rank(1, 0..8)]), 8);
+        let quotas = vec![Quota { cgroup: 1, millicores: 4000 }];
+        assert_eq!(cores(&[1, 2].map(|pid| Placement { quotas: quotas.clone(), ..rank(pid, 0..64) })), 2);
     }
 
     #[test]

@@ -1,11 +1,13 @@
 //! The handle of one collective, from init to finalize.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
 use tutti_component::{Error, MemoryType, Result, Stream, TaskId};
 
 use super::Context;
+use super::context::inherited;
 use super::scheduler::AfterPost;
 
 /// Called once each time a request ends, with no lock held. It may finalize the request.
@@ -53,6 +55,8 @@ pub struct Request {
     status: AtomicI32,
     pub(super) task: TaskId,
     context: Context,
+    /// The context's next handle. The chain can be followed without the context's lock.
+    pub(super) next: OnceLock<&'static Request>,
 }
 
 impl Request {
@@ -64,7 +68,7 @@ impl Request {
     pub const INITIALIZED: i32 = 2;
 
     pub(super) fn new(context: Context, task: TaskId) -> Self {
-        Self { status: Self::INITIALIZED.into(), task, context }
+        Self { status: Self::INITIALIZED.into(), task, context, next: OnceLock::new() }
     }
 
     /// One of the constants above, or a negative [`Status`](tutti_component::Status).
@@ -131,6 +135,9 @@ impl Request {
 
     /// Why it failed.
     fn failure(&self) -> Error {
+        if self.context.is_inherited() {
+            return inherited();
+        }
         self.context.with(|core| Ok(core.failure(self.task))).unwrap_or_else(|closed| closed)
     }
 

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use tutti_component::{
-    Activity, CallName, Completion, Devices, Error, Posted, Result, Status, TaskId, TeamId, bail, error,
+    Activity, Completion, Devices, Error, Posted, Result, Status, TaskId, TeamId, bail, error,
 };
 
 use super::arguments::ExtentSpace;
@@ -12,6 +12,7 @@ use super::group::Peers;
 use super::memo::Memo;
 use super::patrol::Patrol;
 use super::placement::Placement;
+use super::running::Running;
 use super::tasks::{Phase, Route, Tasks};
 use super::teams::Teams;
 use super::transports::Transports;
@@ -47,17 +48,21 @@ pub(super) struct Scheduler {
     pub teams: Teams,
     pub tasks: Tasks,
     pub memo: Memo,
+    /// Whether a waiting thread should yield its core: there are more than `max_threads`.
     pub is_crowded: bool,
+    /// The threads of this process that can wait at once, each on a core. It is 0 if the ranks alone are too many.
+    pub max_threads: usize,
     /// Running requests whose callers do nothing but wait.
     pub blocked_callers: usize,
     /// Callbacks to call once the lock is released, each with its status.
     pub callbacks: Vec<(Callback, i32)>,
-    /// Requests that outlived their post, oldest first.
-    pub running: Vec<TaskId>,
+    pub running: Running,
     /// Those of them whose streams have yet to come to them.
     pub gated: Vec<TaskId>,
     /// Tasks that have ended and are yet to be dealt with.
     pub ended: Vec<Completion>,
+    /// How many of them `has_ended` has indexed.
+    ended_indexed: usize,
     pub extents: ExtentSpace,
     earliest_deadline: Option<Instant>,
     polls: u32,
@@ -84,11 +89,13 @@ impl Scheduler {
             tasks: Tasks::new(context),
             memo: Memo::default(),
             is_crowded: false,
+            max_threads: usize::MAX,
             blocked_callers: 0,
             callbacks: Vec::new(),
-            running: Vec::new(),
+            running: Running::default(),
             gated: Vec::new(),
             ended: Vec::new(),
+            ended_indexed: 0,
             extents: ExtentSpace::default(),
             earliest_deadline: None,
             polls: 0,
@@ -150,7 +157,7 @@ impl Scheduler {
         if let Some(reason) = self.doom(id, None).filter(|_| !matches!(self.tasks[id].route, Route::Empty)) {
             (self.tasks[id].is_known_to_all, self.tasks[id].failure) = (true, Some(reason.clone()));
             return Err(reason);
-        } else if name.is_tagged() && self.first_named(name).is_some() {
+        } else if name.is_tagged() && self.running.first_named(name).is_some() {
             self.tasks[id].phase = Phase::Queued;
             return Ok(Posted::Running);
         }
@@ -184,17 +191,13 @@ impl Scheduler {
             self.earliest_deadline = self.earliest_deadline.into_iter().chain(task.deadline).min();
         }
         self.blocked_callers += usize::from(task.options.blocking);
-        self.running.push(id);
+        self.running.push(id, &task.name);
         self.context.set_running(self.running.len());
         Ok(if task.options.blocking && task.options.callback.is_none() {
             AfterPost::Wait
         } else {
             AfterPost::Nothing
         })
-    }
-
-    pub fn first_named(&self, name: CallName) -> Option<TaskId> {
-        self.running.iter().copied().find(|&other| self.tasks[other].name == name)
     }
 
     #[inline]
@@ -240,6 +243,7 @@ impl Scheduler {
             next += 1;
         }
         self.ended.clear();
+        self.ended_indexed = 0;
         Activity::Moved
     }
 
@@ -253,10 +257,9 @@ impl Scheduler {
             }
             (Some(error), reason) => self.record_failure(id, reason.unwrap_or(error)),
         };
-        let position = self.running.iter().position(|&other| other == id);
-        self.running.remove(position.expect("only a running request ends"));
-        self.context.set_running(self.running.len());
         let task = &mut self.tasks[id];
+        self.running.remove(id, &task.name);
+        self.context.set_running(self.running.len());
         let (name, callback) = (task.name, task.options.callback);
         (task.is_known_to_all, task.trigger) = (false, None);
         self.blocked_callers -= usize::from(task.options.blocking);
@@ -264,7 +267,8 @@ impl Scheduler {
         self.callbacks.extend(callback.map(|callback| (callback, status)));
 
         if name.is_tagged()
-            && let Some(heir) = self.first_named(name).filter(|&heir| self.tasks[heir].phase == Phase::Queued)
+            && let Some(heir) =
+                self.running.first_named(name).filter(|&heir| self.tasks[heir].phase == Phase::Queued)
         {
             self.tasks[heir].phase = Phase::Running;
             match self.start(heir) {
@@ -304,22 +308,36 @@ impl Scheduler {
         if self.earliest_deadline.is_some_and(|earliest| now < earliest) {
             return;
         }
-        for index in 0..self.running.len() {
-            let id = self.running[index];
+        let mut previous = None;
+        while let Some(id) = self.running.after(previous) {
+            previous = Some(id);
             let task = &mut self.tasks[id];
             if task.deadline.take_if(|deadline| *deadline <= now).is_some() && task.phase != Phase::Failing {
                 let timeout = task.options.timeout.unwrap_or_default();
                 self.abort(id, error!(TimedOut, "timed out after {timeout:?}"));
             }
         }
-        self.earliest_deadline = self.running.iter().filter_map(|&id| self.tasks[id].deadline).min();
+        self.earliest_deadline = self.running.iter().filter_map(|id| self.tasks[id].deadline).min();
+    }
+
+    /// Whether the task is in `ended`, in amortised constant time.
+    pub fn has_ended(&mut self, id: TaskId) -> bool {
+        for (index, ended) in self.ended.iter().enumerate().skip(self.ended_indexed) {
+            if ended.task != TaskId::MAX {
+                self.tasks[ended.task].ended_at = index;
+            }
+        }
+        self.ended_indexed = self.ended.len();
+        self.ended.get(self.tasks[id].ended_at).is_some_and(|ended| ended.task == id)
     }
 
     /// Makes a running task end with `reason`, unless it has ended already.
     pub fn abort(&mut self, id: TaskId, reason: Error) {
+        if self.has_ended(id) {
+            return;
+        }
         let task = &mut self.tasks[id];
         match (task.phase, &task.route) {
-            _ if self.ended.iter().any(|ended| ended.task == id) => return,
             (Phase::Gated | Phase::Queued | Phase::Failing, _) => {
                 self.gated.retain(|&other| other != id);
                 (task.phase, task.failure) = (Phase::Running, None);
@@ -340,7 +358,7 @@ impl Scheduler {
     /// Prepares for the context's end.
     pub fn wind_down(&mut self) {
         self.patrol.aborts_on_error = false;
-        for id in self.running.clone() {
+        for id in self.running.iter().collect::<Vec<_>>() {
             self.abort(id, error!(Failed, "the context was destroyed"));
         }
         self.forget_parked(|_| true);
@@ -352,6 +370,8 @@ impl Scheduler {
         match task.phase {
             Phase::Ready | Phase::Spent => {}
             Phase::Free | Phase::Parked => bail!(InvalidParam, "the request was finalized twice"),
+            // What the parent had running stays as it is: a forked child must not enter a TL.
+            _ if self.context.is_inherited() => return Ok(()),
             _ => bail!(InvalidParam, "the request was finalized while running"),
         }
         let owner = task.owner;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use tutti_component::{CallName, Error, TaskId, TeamId, error};
+use tutti_component::{CallName, Error, Result, TaskId, TeamId, error};
 
 use super::graph::GraphRun;
 use super::meeting::Meeting;
@@ -53,6 +53,8 @@ pub(super) struct Task {
     pub name: CallName,
     pub options: Behaviour,
     pub journal_position: u64,
+    /// Its index among the tasks that have ended, if it is there. Otherwise any number.
+    pub ended_at: usize,
     pub deadline: Option<Instant>,
     pub wait: Option<Wait>,
     /// The graph or meeting that it is a part of.
@@ -127,9 +129,9 @@ impl Tasks {
 
     /// A free task's id. It stays free until `claim`, so a failed init has nothing to undo.
     #[inline]
-    pub fn next(&mut self) -> TaskId {
+    pub fn next(&mut self) -> Result<TaskId> {
         match self.free.last() {
-            Some(&task) => task,
+            Some(&task) => Ok(task),
             None => self.grow(),
         }
     }
@@ -158,10 +160,15 @@ impl Tasks {
     }
 
     #[cold]
-    fn grow(&mut self) -> TaskId {
+    fn grow(&mut self) -> Result<TaskId> {
+        let reserved = self.all.try_reserve(1).and(self.free.try_reserve(self.all.len() + 1));
+        reserved.map_err(|_| error!(NoMemory, "out of memory beyond {} requests", self.all.len()))?;
         let task = self.all.len() as TaskId;
-        self.adopt([&*Box::leak(Box::new(Request::new(self.context, task)))]);
-        task
+        let request = &*Box::leak(Box::new(Request::new(self.context, task)));
+        let link = self.all.last().map_or(self.context.first_request(), |last| &last.request.next);
+        link.get_or_init(|| request);
+        self.adopt([request]);
+        Ok(task)
     }
 
     /// Adds a free task for each handle. Their ids must continue this table's.
@@ -179,6 +186,7 @@ impl Tasks {
                 name: CallName::default(),
                 options: Behaviour::default(),
                 journal_position: 0,
+                ended_at: 0,
                 deadline: None,
                 wait: None,
                 parent: None,

@@ -66,7 +66,7 @@ impl Scheduler {
             let is_reached = trigger.executor.is_reached(trigger.gate);
             if is_reached == Ok(false) {
                 self.gated.push(id);
-            } else if is_reached.is_ok() && name.is_tagged() && self.first_named(name) != Some(id) {
+            } else if is_reached.is_ok() && name.is_tagged() && self.running.first_named(name) != Some(id) {
                 self.tasks[id].phase = Phase::Queued;
             } else {
                 self.tasks[id].phase = Phase::Running;

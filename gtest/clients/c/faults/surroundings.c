@@ -92,6 +92,43 @@ SCENARIO(forks_and_signals_disturb_nothing) {
     CHECK(signals > 0);
 }
 
+static _Atomic bool has_forked_enough;
+
+static void *keep_polling(void *unused) {
+    while (!has_forked_enough) OK(ucc_context_progress(context));
+    return unused;
+}
+
+/* Another thread polls meanwhile, so some children find the context's lock taken for good. */
+SCENARIO(a_child_cleans_up_whatever_its_parent_was_doing) {
+    struct trial trial = {0};
+    pthread_t poller;
+    start(UCC_THREAD_MULTIPLE);
+    prepare(&trial, world, ALLREDUCE, LARGE, 0);
+    if (rank == 0) {
+        post(&trial, world);
+        CHECK(pthread_create(&poller, NULL, keep_polling, NULL) == 0);
+        for (int turn = 0, status; turn < 20; turn++) {
+            pid_t child = fork();
+            if (child == 0) {
+                alarm(60);
+                if (turn & 1) CHECK_EQ(await(trial.request), UCC_ERR_INVALID_PARAM);
+                OK(ucc_collective_finalize(trial.request));
+                stop();
+                _exit(0);
+            }
+            CHECK(waitpid(child, &status, 0) == child);
+            CHECK_EQ(status, 0);
+        }
+        has_forked_enough = true;
+        CHECK(pthread_join(poller, NULL) == 0);
+    }
+    meet();
+    if (rank != 0) post(&trial, world);
+    OK(conclude(&trial));
+    stop();
+}
+
 /* Tries set-up with a limit on rank 1, and says whether it worked. */
 static bool sets_up_within(int resource, rlim_t most, const char *remedy) {
     struct rlimit usual;

@@ -13,7 +13,7 @@ const ALL: &[&str] = &["shm", "tcp", "ucp"];
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     let files = "harness.c model.c describe.c faults/trial.c faults/deaths.c faults/waits.c faults/mismatches.c \
                  faults/surroundings.c faults/strangers.c faults/chaos.c faults/soak.c faults/setup.c \
-                 faults/reproducible.c faults/zero_copy.c memory.c";
+                 faults/reproducible.c faults/zero_copy.c faults/load.c memory.c";
     let files: Vec<_> = files.split(' ').collect();
     compile("faults", &files, &repository("core/capi/include"), &scratch().join("libucc.so.1"))
 });
@@ -114,6 +114,12 @@ scenarios! {
     forks_and_signals_disturb_nothing on 3 over OWN;
     too_few_descriptors_fail_all_ranks_alike on 3 over OWN;
     too_little_memory_fails_all_ranks_alike on 3 over OWN;
+    a_child_cleans_up_whatever_its_parent_was_doing on 2 over ALL;
+    // load.c
+    progress_does_not_poll_every_request on 2 over ALL;
+    many_requests_end_in_any_order on 3 over ALL;
+    many_requests_time_out on 2 over ALL;
+    no_memory_for_early_messages_is_an_error on 2 over ALL;
     // reproducible.c
     reproducible_sums_have_the_same_bits on 5 over ALL;
     // strangers.c
@@ -135,6 +141,14 @@ fn a_stall_is_reported_once() {
             "{log}"
         );
     });
+}
+
+#[test]
+fn threads_count_as_users_of_cores() {
+    if thread::available_parallelism().unwrap().get() < 2 {
+        return skip("two ranks need a core each");
+    }
+    run(&mut scenario("threads_count_as_users_of_cores", 2, "shm"));
 }
 
 #[test]

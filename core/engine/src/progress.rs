@@ -1,0 +1,230 @@
+//! Runs posted tasks to their ends, in time that is linear in their number.
+
+use tutti_component::{Activity, CallName, Completion, Devices, Error, Posted, Result, TaskId};
+
+use crate::Link;
+use crate::blocked::BlockedTask;
+use crate::mailbox::{Mailbox, digest};
+use crate::scratch::ScratchPool;
+use crate::task::Task;
+
+/// Tasks polled in vain before a sweep, when ranks have cores of their own: some microseconds.
+const PATIENCE: usize = 512;
+/// The same when crowded, where each poll in vain lets the other ranks run.
+const CROWDED_PATIENCE: usize = 8;
+/// Polls between sweeps while some tasks keep moving and so hide one that is stuck.
+const BUSY_PATIENCE: usize = 1 << 14;
+/// With more running tasks than this, those that wait for a peer are blocked.
+const MAX_POLLED: usize = 64;
+/// The blocked tasks that each sweep polls again, in turn.
+const UNBLOCKED_PER_SWEEP: usize = 32;
+
+pub(crate) struct Progress<L> {
+    pub mailbox: Mailbox<L>,
+    /// Indexed by id.
+    pub tasks: Vec<Option<Task>>,
+    /// The running tasks that are not blocked.
+    polled: Vec<TaskId>,
+    /// How many tasks have outlived their post.
+    posted: u64,
+    scratch: ScratchPool,
+    /// The last number given to a witness. It starts at random, so no other process has the same.
+    witnessed: u64,
+    patience: usize,
+    /// Counts towards the next sweep.
+    waited: usize,
+    polls: usize,
+}
+
+impl<L: Link> Progress<L> {
+    pub fn new(link: L, endpoint: u64) -> Self {
+        Self {
+            mailbox: Mailbox::new(link),
+            tasks: Vec::new(),
+            polled: Vec::new(),
+            posted: 0,
+            scratch: ScratchPool::default(),
+            witnessed: endpoint >> 1,
+            patience: PATIENCE,
+            waited: 0,
+            polls: 0,
+        }
+    }
+
+    pub fn note_crowding(&mut self) {
+        self.patience = CROWDED_PATIENCE;
+        self.mailbox.link.note_crowding();
+    }
+
+    /// Starts a task, which may look `linger` times for its messages.
+    #[inline(always)]
+    pub fn start(&mut self, id: TaskId, name: CallName, linger: usize, devices: &Devices) -> Result<Posted> {
+        self.mailbox.check_unused(name)?;
+        let task = task(&mut self.tasks, id);
+        if task.lane_bytes > 0 {
+            task.scratch =
+                Some(self.scratch.take(devices, task.call.memory, task.lane_bytes * task.call.window)?);
+        }
+        if let Some(witness) = &task.call.witness {
+            self.witnessed += 1;
+            witness.issue(self.witnessed);
+        }
+        task.rewind(id, name, linger);
+        if let Some(outcome) = advance(task, &mut self.mailbox, &mut self.scratch) {
+            return outcome.map(|()| Posted::Complete);
+        }
+        task.stop_lingering();
+        task.position = self.posted;
+        self.posted += 1;
+        self.polled.push(id);
+        self.waited = 0;
+        Ok(Posted::Running)
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self, ended: &mut Vec<Completion>) -> Activity {
+        self.mailbox.has_moved = self.mailbox.link.poll() == Activity::Moved;
+        let mut polls = self.polled.len();
+        if polls > MAX_POLLED || self.mailbox.blocked.len() > 0 {
+            self.advance_many(ended);
+            polls = MAX_POLLED;
+        } else {
+            self.polled.retain(|&id| {
+                let outcome = advance(task(&mut self.tasks, id), &mut self.mailbox, &mut self.scratch);
+                outcome.map(|outcome| ended.push(Completion { task: id, error: outcome.err() })).is_none()
+            });
+        }
+        let mut has_moved = self.mailbox.has_moved;
+        self.waited = if has_moved { 0 } else { self.waited + polls };
+        self.polls += polls;
+        if self.waited > self.patience || self.polls > BUSY_PATIENCE {
+            has_moved |= self.sweep();
+        }
+        if has_moved { Activity::Moved } else { Activity::Idle }
+    }
+
+    /// Polls the tasks that are not blocked, and the blocked ones that can probably go on.
+    #[inline(never)]
+    fn advance_many(&mut self, ended: &mut Vec<Completion>) {
+        let mut polled = std::mem::take(&mut self.polled);
+        polled.append(&mut self.mailbox.unblocked);
+        let may_block = polled.len() > MAX_POLLED;
+        polled.retain(|&id| match self.poll(id, ended) {
+            None => false,
+            Some(Activity::Idle) if may_block => !self.block(id),
+            Some(_) => true,
+        });
+        self.polled = polled;
+
+        let senders = self.mailbox.take_senders();
+        for &from in &senders {
+            self.mailbox.link.needs_room(from);
+            while let Some(id) = self.mailbox.unblock_receiver(from) {
+                self.resume(id, ended);
+            }
+        }
+        self.mailbox.return_senders(senders);
+
+        let mut previous = None;
+        while let Some(queue) = self.mailbox.blocked.queue_after(previous) {
+            while let Some(id) = self.mailbox.blocked.take_sender(queue) {
+                self.resume(id, ended);
+                if self.mailbox.refusal == Some(queue) {
+                    break;
+                }
+            }
+            previous = Some(queue);
+        }
+    }
+
+    /// Advances one task, and says whether it moved unless it has ended.
+    fn poll(&mut self, id: TaskId, ended: &mut Vec<Completion>) -> Option<Activity> {
+        let others_moved = std::mem::take(&mut self.mailbox.has_moved);
+        self.mailbox.refusal = None;
+        let outcome = advance(task(&mut self.tasks, id), &mut self.mailbox, &mut self.scratch);
+        let activity = if self.mailbox.has_moved { Activity::Moved } else { Activity::Idle };
+        self.mailbox.has_moved |= others_moved;
+        let Some(outcome) = outcome else { return Some(activity) };
+        ended.push(Completion { task: id, error: outcome.err() });
+        None
+    }
+
+    /// Polls a task that was blocked, now and from now on.
+    fn resume(&mut self, id: TaskId, ended: &mut Vec<Completion>) {
+        if self.poll(id, ended).is_some() {
+            self.polled.push(id);
+        }
+    }
+
+    /// Blocks a task that has just been polled in vain, if only a peer can help it.
+    fn block(&mut self, id: TaskId) -> bool {
+        let task = task(&mut self.tasks, id);
+        if !task.waits_for_peer(&mut self.mailbox.link) {
+            return false;
+        }
+        invite(task, &mut self.mailbox);
+        let blocked = BlockedTask { id, call: digest(task.call.name), queue: self.mailbox.refusal };
+        self.mailbox.blocked.insert(task.position, blocked)
+    }
+
+    /// Unblocks peers whose messages nothing here is taking yet, and says whether any moved.
+    #[cold]
+    fn sweep(&mut self) -> bool {
+        let is_stuck = std::mem::take(&mut self.waited) > self.patience;
+        self.polls = 0;
+        let outcome = self.mailbox.sweep();
+        self.polled.append(&mut self.mailbox.unblocked);
+        self.polled.extend((0..UNBLOCKED_PER_SWEEP).map_while(|_| self.mailbox.blocked.take_next()));
+        for &id in &self.polled {
+            let task = task(&mut self.tasks, id);
+            match &outcome {
+                // Any task may be waiting for the peer that is stuck, if only through a third rank.
+                Err(error) if is_stuck => task.fail(error.clone(), &mut self.mailbox),
+                _ => invite(task, &mut self.mailbox),
+            }
+        }
+        outcome == Ok(true)
+    }
+
+    pub fn abort(&mut self, id: TaskId, reason: Error) {
+        let task = task(&mut self.tasks, id);
+        task.fail(reason, &mut self.mailbox);
+        self.polled.extend(self.mailbox.blocked.take(task.position));
+    }
+}
+
+#[inline(always)]
+fn task(tasks: &mut [Option<Task>], id: TaskId) -> &mut Task {
+    tasks[id as usize].as_mut().expect("init came first")
+}
+
+/// Lets paused peers send for a task that is stuck.
+fn invite(task: &Task, mailbox: &mut Mailbox<impl Link>) {
+    for &rank in &task.call.program.senders {
+        mailbox.invite(task.call.peers[rank as usize], task.call.name);
+    }
+}
+
+/// Advances a running task, and gives its outcome if it has ended.
+#[inline(always)]
+fn advance<L: Link>(
+    task: &mut Task,
+    mailbox: &mut Mailbox<L>,
+    scratch: &mut ScratchPool,
+) -> Option<Result<()>> {
+    if task.failure.is_none() {
+        match task.advance(mailbox) {
+            Ok(true) => {}
+            Ok(false) => return None,
+            Err(error) => task.fail(error, mailbox),
+        }
+    }
+    if task.failure.is_some() && !task.is_quiet(&mut mailbox.link) {
+        return None;
+    }
+    mailbox.retire(&task.call.name);
+    if task.scratch.is_some() {
+        scratch.give_back(task.call.memory, task.scratch.take()?);
+    }
+    Some(task.failure.take().map_or(Ok(()), Err))
+}

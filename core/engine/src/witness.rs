@@ -1,0 +1,44 @@
+//! The word by which a peer checks a single-copy read.
+//!
+//! The sender's offer carries the word's address and value. The peer reads the data and then the word,
+//! and accepts the data only if the word is unchanged.
+
+use tutti_component::{HostBuffer, Result, Span};
+
+use crate::atomic::Ordering::{Relaxed, SeqCst};
+use crate::atomic::{AtomicU64, fence};
+
+/// The data's address, the word's address, and the word's value.
+pub(crate) type OfferBody = [u64; 3];
+
+pub(crate) struct Witness {
+    pub word: Box<AtomicU64>,
+    offer: HostBuffer,
+}
+
+impl Witness {
+    pub fn new() -> Result<Self> {
+        Ok(Self { word: Box::default(), offer: HostBuffer::new(size_of::<OfferBody>())? })
+    }
+
+    /// Starts a run. `number` is neither 0 nor that of an earlier run. Sending an offer publishes it.
+    #[inline]
+    pub fn issue(&self, number: u64) {
+        self.word.store(number, Relaxed);
+    }
+
+    /// The message that offers `data`, valid until the next call.
+    pub fn offer(&self, data: Span) -> Span {
+        let word = std::ptr::from_ref(&*self.word).expose_provenance();
+        let body: OfferBody = [data.address() as u64, word as u64, self.word.load(Relaxed)];
+        self.offer.span().write(bytemuck::bytes_of(&body));
+        self.offer.span()
+    }
+
+    /// Voids all offers. A peer that reads any later write to the data also sees this.
+    pub fn revoke(&self) {
+        self.word.store(0, Relaxed);
+        // The owner may go on with streaming stores, which only a full fence orders.
+        fence(SeqCst);
+    }
+}
