@@ -7,12 +7,12 @@
 use std::ops::Range;
 
 use tutti_component::CollType::*;
-use tutti_component::{Collective, Extent, Pipeline, Rank, ReduceOp, Result, Side, Span, TeamShape};
+use tutti_component::{Collective, Extent, Pipeline, Rank, Result, Side, Span, TeamShape};
 
 use crate::chunks::{self, Chunks};
 use crate::ladder::{Ladder, Rung};
 use crate::local::Local;
-use crate::stage::{Outline, Shares, Step, Turn, extent, slice};
+use crate::stage::{Outline, Shares, Step, Turn, divides_last, extent, slice};
 
 /// With the other stages, this many fit a graph.
 const MOST_ROWS: usize = 60;
@@ -35,7 +35,7 @@ pub fn outline(call: &Collective<'_>, shape: &TeamShape, ladder: &Ladder, pipeli
         outline.then(ladder, (!has_rows).then_some(Step::Pack));
         outline.together(rows);
         outline.then(ladder, levels.map(Step::Up).chain([Step::Top]));
-        outline.then(ladder, (call.op == ReduceOp::Avg).then_some(Step::Divide));
+        outline.then(ladder, divides_last(call).then_some(Step::Divide));
         outline.then(ladder, [Step::Crew]);
     } else {
         outline.then(ladder, [Step::Crew, Step::Top].into_iter().chain(levels.rev().map(Step::Down)));

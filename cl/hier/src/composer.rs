@@ -116,6 +116,9 @@ impl Composer for Stager {
             Alltoall | Alltoallv => self.ladder(team, Width::Lanes, false, services)?,
             _ => self.ladder(team, width, true, services)?,
         };
+        if call.averages_16_bit_floats() && !ladder.has_exact_means {
+            bail!(NotSupported, "a 16-bit average needs equal groups whose size is a power of two");
+        }
         let Outline { steps, stages, chunks, scratch } = match call.kind {
             Alltoall if width == Width::Lanes && shape.min_per_node == shape.max_per_node => {
                 alltoall::on_rails(call, &ladder, pipeline)

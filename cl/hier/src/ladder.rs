@@ -89,6 +89,9 @@ pub struct Ladder {
     pub order: Vec<Rank>,
     /// Whether that is the order of their numbers.
     pub is_in_order: bool,
+    /// Whether the groups of each level but the top have one size, a power of two. The mean of their
+    /// means is then the team's, and rounds as a sum would.
+    pub has_exact_means: bool,
     /// How many rails there are.
     pub rails: usize,
     /// The most blocks in one lane of the lowest level.
@@ -110,6 +113,9 @@ impl Ladder {
                 _ => group_sizes.iter().map(|sizes| sizes[level] as usize).min().unwrap_or(1),
             })
             .collect();
+        let first_sizes = &group_sizes[0][..top];
+        let has_exact_means = first_sizes.iter().all(|size| size.is_power_of_two())
+            && group_sizes.iter().all(|sizes| sizes[..top] == *first_sizes);
         // Each rank's lane at each level, and the highest level that it climbs to.
         let (paths, reach): (Vec<Digits>, Vec<usize>) = (digits.iter().zip(group_sizes))
             .map(|(digits, sizes)| {
@@ -156,7 +162,19 @@ impl Ladder {
         let longest_lane = (0..lanes[0] as u32).map(|lane| starting_with(&[lane]).len()).max().unwrap_or(0);
         let (alone, digits) = (subteam(&[rank])?, digits.clone());
         let (is_in_order, rails) = (order.is_sorted(), lanes[..top].iter().product());
-        Ok(Self { rank, height, rungs, crew, alone, order, is_in_order, rails, longest_lane, digits })
+        Ok(Self {
+            rank,
+            height,
+            has_exact_means,
+            rungs,
+            crew,
+            alone,
+            order,
+            is_in_order,
+            rails,
+            longest_lane,
+            digits,
+        })
     }
 
     pub fn top(&self) -> usize {

@@ -97,9 +97,15 @@ pub fn extent(part: Range<usize>, start: usize) -> Extent {
     if part.is_empty() { Extent::default() } else { Extent { offset: part.start - start, len: part.len() } }
 }
 
-/// A stage's reduction with no buffers yet. An average is a sum until its own stage divides it.
+/// Whether the call is an average that stays a sum until a stage of its own divides it. With 16-bit
+/// floats, each level takes the mean of the means below it instead.
+pub fn divides_last(call: &Collective<'_>) -> bool {
+    call.op == ReduceOp::Avg && !call.averages_16_bit_floats()
+}
+
+/// A stage's reduction with no buffers yet.
 pub fn reduction(kind: CollType, whole: &Collective<'_>) -> Collective<'static> {
-    let op = if whole.op == ReduceOp::Avg { ReduceOp::Sum } else { whole.op };
+    let op = if divides_last(whole) { ReduceOp::Sum } else { whole.op };
     Collective { op, datatype: whole.datatype, ..Collective::new(kind) }
 }
 

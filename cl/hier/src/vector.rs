@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use tutti_component::CollType::*;
-use tutti_component::{Collective, Extent, Pipeline, Rank, ReduceOp, Result, Side, TeamShape};
+use tutti_component::{Collective, Extent, Pipeline, Rank, Result, Side, TeamShape};
 
 use crate::chunks::{self, Chunks};
 use crate::ladder::{Ladder, Rung};
@@ -15,7 +15,7 @@ pub fn outline(call: &Collective<'_>, shape: &TeamShape, ladder: &Ladder, pipeli
     let usual = chunks::usual(call.bytes, ladder.rails, shape.nodes as usize);
     let mut outline = Outline::new(Chunks::new(pipeline, call.bytes, usual));
     outline.then(ladder, (0..ladder.top()).map(Step::Up).chain([Step::Top]));
-    outline.then(ladder, (call.op == ReduceOp::Avg).then_some(Step::Divide));
+    outline.then(ladder, stage::divides_last(call).then_some(Step::Divide));
     outline.then(ladder, (0..ladder.top()).rev().map(Step::Down));
     if lacks_output(call, ladder) {
         let (rung, element) = (&ladder.rungs[0], call.datatype.size());

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
-use crate::{Datatype, MemoryType, Rank, ReduceOp, Span};
+use crate::{Datatype, MemoryType, Rank, ReduceOp, Scalar, Span};
 
 /// The collectives. UCC has all but the scans, and its constant is 1 shifted left by the number here.
 #[derive(
@@ -175,6 +175,13 @@ impl Collective<'_> {
             input: empty,
             output: empty,
         }
+    }
+
+    /// Whether it averages 16-bit floats. A partial sum of those could overflow where their mean fits,
+    /// so only means may travel between ranks.
+    #[inline]
+    pub fn averages_16_bit_floats(&self) -> bool {
+        self.op == ReduceOp::Avg && matches!(self.datatype.scalar(), Some(Scalar::Float16 | Scalar::Bfloat16))
     }
 
     /// The memory type that selection goes by: a device's if either side is on one.

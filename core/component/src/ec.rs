@@ -38,7 +38,8 @@ pub enum Store {
 /// `dst = ((sources[0] ⊕ sources[1]) ⊕ …)`, element by element and in that order.
 ///
 /// 16-bit floats accumulate in `f32` and are rounded once. The bits of a result depend only on
-/// the values and their order: never on alignment, length, position or instruction set.
+/// the values and their order: never on alignment, length, position, instruction set or the thread's
+/// floating-point modes. An average of up to 65,536 finite 16-bit floats never overflows.
 #[derive(Clone, Copy, Debug)]
 pub struct Reduction<'a> {
     /// A whole number of elements, at any alignment.

@@ -183,15 +183,26 @@ template <class Part> struct Complex {
     static INLINE Wide finish(Wide value) { return {Part::finish(value.re), Part::finish(value.im)}; }
 };
 
+// A sum of bfloat16 can leave the range of float where the average does not. Scaling by 2^-16 changes no bit of it.
+template <class Element> constexpr bool IS_SCALED = false;
+template <> constexpr bool IS_SCALED<Bfloat16> = true;
+
 template <class Element> struct Accumulator {
     typedef Lanes<typename Element::Stored> Packed;
     static constexpr int COUNT = VECTOR / sizeof(typename Element::Stored);
     typename Element::Wide lane[COUNT];
+    float scale;
 
-    INLINE void start(Vector vector) {
+    INLINE typename Element::Wide widen(typename Element::Stored value) {
+        if constexpr (IS_SCALED<Element>) return Element::widen(value) * scale;
+        else return Element::widen(value);
+    }
+
+    INLINE void start(Vector vector, u32 divisor) {
+        scale = divisor > 1 ? 0x1p-16f : 1.0f;
         Packed packed = {vector};
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) lane[i] = Element::widen(packed.lane[i]);
+        for (int i = 0; i < COUNT; i++) lane[i] = widen(packed.lane[i]);
     }
 
     // All threads take the same branch, and memory is the limit, so one kernel serves every operation.
@@ -200,13 +211,16 @@ template <class Element> struct Accumulator {
             if (wanted != op) return add<Op(op + 1)>(wanted, vector);
         Packed packed = {vector};
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) lane[i] = Element::template combine<op>(lane[i], Element::widen(packed.lane[i]));
+        for (int i = 0; i < COUNT; i++) lane[i] = Element::template combine<op>(lane[i], widen(packed.lane[i]));
     }
 
     INLINE Vector finish(u32 divisor) {
         if (divisor > 1) {
 #pragma unroll
-            for (int i = 0; i < COUNT; i++) lane[i] = Element::divide(lane[i], divisor);
+            for (int i = 0; i < COUNT; i++) {
+                if constexpr (IS_SCALED<Element>) lane[i] /= divisor * scale;
+                else lane[i] = Element::divide(lane[i], divisor);
+            }
         }
         Packed packed;
 #pragma unroll
@@ -231,7 +245,7 @@ template <class Element> struct Reducing {
                 // Shifting the batch keeps it in registers without unrolling the arithmetic.
 #pragma unroll 1
                 for (u32 source = next; source < next + BATCH && source < move.sources; source++) {
-                    source == 0 ? sum.start(loaded[0]) : sum.add(job.op, loaded[0]);
+                    source == 0 ? sum.start(loaded[0], job.divisor) : sum.add(job.op, loaded[0]);
 #pragma unroll
                     for (u32 i = 1; i < BATCH; i++) loaded[i - 1] = loaded[i];
                 }

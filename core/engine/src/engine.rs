@@ -17,7 +17,7 @@ use crate::script::LEND_FROM;
 use crate::task::{Call, Task};
 use crate::tuning::Tuning;
 use crate::witness::Witness;
-use crate::{Fingerprint, Link, Pace};
+use crate::{Fingerprint, Link, Pace, average};
 
 /// The cache of programs is emptied when it has more than this many.
 const MAX_PROGRAMS: usize = 4096;
@@ -39,6 +39,8 @@ pub struct Engine<L> {
     teams: Vec<Option<Team>>,
     tunings: Vec<Arc<Tuning>>,
     programs: FxHashMap<Recipe, Arc<Program>>,
+    /// What averages 16-bit floats in place of an algorithm, by team size.
+    for_averages: FxHashMap<(AlgorithmId, Rank), AlgorithmId>,
 }
 
 impl<L: Link> Engine<L> {
@@ -50,6 +52,7 @@ impl<L: Link> Engine<L> {
             teams: Vec::new(),
             tunings: Vec::new(),
             programs: FxHashMap::default(),
+            for_averages: FxHashMap::default(),
         })
     }
 }
@@ -109,13 +112,18 @@ impl<L: Link> Transport for Engine<L> {
         &mut self,
         id: TaskId,
         team_id: TeamId,
-        algorithm: AlgorithmId,
+        mut algorithm: AlgorithmId,
         call: &Collective<'_>,
     ) -> Result<()> {
         let team = self.teams[team_id as usize].as_ref().expect("the core names only teams that it made");
         let Team { rank, shape, can_pull, ref tuning, ref peers } = *team;
         let (memory, max_message) = (call.memory(), self.progress.mailbox.link.max_message());
         let executor = self.devices.executor(memory)?;
+        let stores_means = call.averages_16_bit_floats();
+        if stores_means {
+            let choose = || average::algorithm(algorithm, shape.size);
+            algorithm = *self.for_averages.entry((algorithm, shape.size)).or_insert_with(choose);
+        }
         let is_pulling = can_pull && ALGORITHMS[algorithm as usize].single_copy;
         let mut pace = L::pace(&shape, call, is_pulling);
         pace.window = pace.window.max(self.progress.mailbox.link.min_window().min(Pace::CREDIT));
@@ -162,6 +170,7 @@ impl<L: Link> Transport for Engine<L> {
         bound.layout.bind(call, Cut { ranks: shape.size, blocks: program.blocks, piece });
         (bound.datatype, bound.op, bound.memory) = (call.datatype, call.op, memory);
         bound.fingerprint = Fingerprint::new(call, algorithm);
+        bound.stores_means = stores_means;
         bound.has_private_counts = call.kind.has_private_counts();
         bound.final_store = if streams { Store::Streaming } else { Store::Cached };
         bound.lendable = lendable;

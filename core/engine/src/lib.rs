@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod average;
 mod blocked;
 mod caches;
 mod defaults;

@@ -268,8 +268,12 @@ impl Writer<'_> {
     #[inline(always)]
     fn push(&mut self, instruction: &Instruction, work: Work, header: Header, len: usize, is_overlong: bool) {
         let (call, &Instruction { ref op, overwrites_sent, is_last_touch, .. }) = (self.call, instruction);
-        let divides = call.op == ReduceOp::Avg && matches!(op, Op::Reduce { is_final: true, .. });
-        let divisor = if divides { call.peers.len() as u32 } else { 1 };
+        let divisor = match op {
+            _ if call.op != ReduceOp::Avg => 1,
+            Op::Reduce { sources, .. } if call.stores_means => sources.len() as u32,
+            Op::Reduce { is_final: true, .. } => call.peers.len() as u32,
+            _ => 1,
+        };
         let store = if is_last_touch { call.final_store } else { Store::Cached };
         self.actions.push(Action { work, store, overwrites_sent, is_overlong, divisor, header, len });
     }

@@ -26,6 +26,8 @@ pub(crate) struct Call {
     pub layout: Layout,
     pub datatype: Datatype,
     pub op: ReduceOp,
+    /// Each reduction divides by the number of its operands; see [`average`](crate::average).
+    pub stores_means: bool,
     pub memory: MemoryType,
     pub fingerprint: Fingerprint,
     pub has_private_counts: bool,
@@ -58,6 +60,7 @@ impl Call {
             layout: Layout::default(),
             datatype: call.datatype,
             op: call.op,
+            stores_means: false,
             memory: call.memory(),
             fingerprint: Fingerprint::default(),
             has_private_counts: false,

@@ -10,6 +10,7 @@ use tutti_component::{
 };
 
 use crate::kernel::{self, LINE};
+use crate::modes::Modes;
 use crate::table::{Entry, Table};
 use crate::{generic, value_index};
 
@@ -40,6 +41,36 @@ pub(crate) struct CpuExecutor {
 impl CpuExecutor {
     pub fn new(table: Table) -> Self {
         Self { table }
+    }
+
+    #[inline(always)]
+    fn reduce_in_default_modes(&self, reduction: &Reduction<'_>) -> Result<Ticket> {
+        let &Reduction { dst, sources, datatype, op, divisor, .. } = reduction;
+        let len = dst.len();
+        let fits = |source: &Span| source.len() == len;
+        if !matches!(sources, [first, second, rest @ ..] if fits(first) && fits(second) && rest.iter().all(fits))
+        {
+            return Err(refusal(reduction));
+        }
+        let &Datatype::Scalar(scalar) = datatype else {
+            // SAFETY: the sources have just been checked.
+            return unsafe { generic::reduce(reduction) };
+        };
+        let divisor = if op == ReduceOp::Avg { divisor } else { 1 };
+        // Every predefined size is a power of two.
+        let is_valid = len & (scalar.size() - 1) == 0 && divisor != 0;
+        let Some(entry) = self.table.entry(scalar, op).filter(|_| is_valid) else {
+            return Err(refusal(reduction));
+        };
+        // SAFETY: the spans are on loan and have passed the checks, and the table suits the processor.
+        unsafe {
+            if len < SHORT && (divisor == 1 || entry.divide.is_none()) {
+                (entry.kernel)(dst.as_ptr(), sources, 0..len, divisor);
+            } else {
+                self.reduce_long(entry, reduction, divisor);
+            }
+        }
+        Ok(Ticket::DONE)
     }
 
     /// Reduces with stores that never straddle a cache line, where the alignment allows.
@@ -144,32 +175,10 @@ impl Executor for CpuExecutor {
     }
 
     fn reduce(&self, reduction: &Reduction<'_>) -> Result<Ticket> {
-        let &Reduction { dst, sources, datatype, op, divisor, .. } = reduction;
-        let len = dst.len();
-        let fits = |source: &Span| source.len() == len;
-        if !matches!(sources, [first, second, rest @ ..] if fits(first) && fits(second) && rest.iter().all(fits))
-        {
-            return Err(refusal(reduction));
+        match Modes::get() {
+            Modes::DEFAULT => self.reduce_in_default_modes(reduction),
+            modes => modes.suspend(|| self.reduce_in_default_modes(reduction)),
         }
-        let &Datatype::Scalar(scalar) = datatype else {
-            // SAFETY: the sources have just been checked.
-            return unsafe { generic::reduce(reduction) };
-        };
-        let divisor = if op == ReduceOp::Avg { divisor } else { 1 };
-        // Every predefined size is a power of two.
-        let is_valid = len & (scalar.size() - 1) == 0 && divisor != 0;
-        let Some(entry) = self.table.entry(scalar, op).filter(|_| is_valid) else {
-            return Err(refusal(reduction));
-        };
-        // SAFETY: the spans are on loan and have passed the checks, and the table suits the processor.
-        unsafe {
-            if len < SHORT && (divisor == 1 || entry.divide.is_none()) {
-                (entry.kernel)(dst.as_ptr(), sources, 0..len, divisor);
-            } else {
-                self.reduce_long(entry, reduction, divisor);
-            }
-        }
-        Ok(Ticket::DONE)
     }
 
     fn value_index_kernel(&self, value: Scalar, op: ReduceOp) -> Option<UserReduce> {

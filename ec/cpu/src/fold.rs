@@ -121,6 +121,16 @@ macro_rules! float {
 float!(f32, NAN_F32, add_f32, mul_f32, div_f32, min_f32, nan_to_f32);
 float!(f64, NAN_F64, add_f64, mul_f64, div_f64, min_f64, nan_to_f64);
 
+/// The average of bfloat16 values in `f32`. The two have one range, so the sum is scaled down to fit.
+/// That changes no bit of it, since `f32` has 16 more bits below those of the least bfloat16.
+pub(crate) struct ScaledAverage;
+
+const SCALE: f32 = 1.0 / 65536.0;
+
+fold!(ScaledAverage, |x, y, divisor| x.mul_f32(x.splat(SCALE)), x.add_f32(y), {
+    x.div_f32(x.splat(divisor as f32 * SCALE)).nan_to_f32(x.splat(NAN_F32))
+});
+
 /// A 16-bit float format.
 pub(crate) trait Narrow {
     /// The values as `f32`, in any order that `narrow` undoes.

@@ -8,7 +8,7 @@
 //! - A complex product is (*ac* − *bd*) + (*ad* + *bc*)*i*, with each step rounded.
 //! - The six padding bytes of an x87 `long double` are written as zeros.
 //!
-//! Like C code, the kernels follow the calling thread's rounding mode and flush-to-zero flags.
+//! A reduction rounds to nearest and keeps subnormals, whatever the calling thread's modes are.
 
 #[allow(unsafe_code)]
 mod executor;
@@ -19,6 +19,8 @@ mod isa;
 #[allow(unsafe_code)]
 mod kernel;
 mod long_double;
+#[allow(unsafe_code)]
+mod modes;
 mod table;
 #[allow(unsafe_code)]
 mod value_index;

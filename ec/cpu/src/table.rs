@@ -106,6 +106,7 @@ fn vector_entry<S: Divisible, L: Vector>(scalar: Scalar, op: ReduceOp) -> Option
         (Int32 | Uint32, _) => unsigned!(u32),
         (Int64 | Uint64, _) => unsigned!(u64),
         (Float16, _) => float!(f32, F16),
+        (Bfloat16, Avg) => by!(Widened<Bf16, ScaledAverage>),
         (Bfloat16, _) => float!(f32, Bf16),
         (Float32, _) | (Float32Complex, Sum | Avg) => float!(f32),
         (Float64, _) | (Float64Complex, Sum | Avg) => float!(f64),

@@ -54,6 +54,9 @@ pub fn check_runner(setup: &Setup, job_size: usize, size: usize, kind: CollType,
         _ => nodes < size && setup.manifest.algorithms.iter().any(|info| info.collective == kind),
     };
     let is_due = is_due && !(kind.reduces() && setup.variables.contains_key("UCC_REPRODUCIBLE"));
+    // These need equal groups whose size is a power of two.
+    let is_due = is_due
+        && (size == 8 || !["avg of float16", "avg of bfloat16"].iter().any(|call| line.contains(call)));
     let runner = format!("cl/{} @{}", setup.manifest.name, forced.map_or("", |info| info.name));
     assert!(!is_due || line.contains(&runner), "{runner} did not run: {line}");
 }

@@ -21,6 +21,10 @@ pub enum Values {
     Exact,
     /// Sums are exact in `f32`, but not in 16 bits.
     ExactInF32,
+    /// 16-bit floats of which any two overflow when added. Sums have few significant bits.
+    Huge,
+    /// The least 16-bit floats, which vanish if they are divided before they are added.
+    Tiny,
     /// The result depends on the order.
     Inexact,
 }
@@ -228,6 +232,8 @@ fn draw_float(scalar: Scalar, op: ReduceOp, values: Values, rng: &mut Rng) -> Nu
         Values::ExactInF32 => {
             [rng.i16(if scalar == Bfloat16 { -255..=255 } else { -2047..=2047 }).into(), 0.0]
         }
+        Values::Huge => [f64::from(rng.u8(4..8)) * 2f64.powi(if scalar == Bfloat16 { 125 } else { 13 }), 0.0],
+        Values::Tiny => [2f64.powi(if scalar == Bfloat16 { -133 } else { -24 }), 0.0],
         Values::Exact if op == Prod => {
             rng.choice([[1.0, 1.0], [-1.0, 0.0], [2.0, 0.0], [-0.5, 0.5], [1.0, -1.0]]).unwrap()
         }

@@ -204,7 +204,7 @@ impl Transport for Client {
         call: &Collective<'_>,
     ) -> Result<()> {
         let team = &self.teams[&team];
-        if bids::is_star(algorithm) && !team.is_star() {
+        if (bids::is_star(algorithm) || call.averages_16_bit_floats()) && !team.is_star() {
             bail!(NotSupported, "the team's inputs do not all meet in one aggregator");
         }
         self.tasks.insert(id, Task::new(team.clone(), call, &self.staging)?);

@@ -29,7 +29,9 @@ fn element(scalar: Scalar, op: ReduceOp, divisor: u32, column: &[&[u8]]) -> Vec<
     }
     macro_rules! real {
         ($type:ty, $wide:ty, $round:expr) => {{
-            let values = column.iter().map(|&bytes| <$wide>::from(read!($type, bytes)));
+            // An average of bfloat16 has more range than `f32`.
+            let scale: $wide = if (scalar, op) == (Bfloat16, Avg) { 1.0 / 65536.0 } else { 1.0 };
+            let values = column.iter().map(|&bytes| <$wide>::from(read!($type, bytes)) * scale);
             let result = values.reduce(|a, b| match op {
                 Sum | Avg => a + b,
                 Prod => a * b,
@@ -37,7 +39,7 @@ fn element(scalar: Scalar, op: ReduceOp, divisor: u32, column: &[&[u8]]) -> Vec<
                 Max => std::cmp::max_by(a, b, <$wide>::total_cmp),
                 _ => std::cmp::min_by(a, b, <$wide>::total_cmp),
             });
-            let rounded: $type = $round(result.unwrap() / divisor as $wide);
+            let rounded: $type = $round(result.unwrap() / (divisor as $wide * scale));
             write!($type, rounded)
         }};
     }

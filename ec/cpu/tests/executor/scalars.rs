@@ -153,6 +153,9 @@ fn narrow_floats_are_rounded_once() {
     known(Case::new(Float16, ReduceOp::Sum), &[2048.0, 1.0, 1.0].map(half), half(2050.0));
     known(Case::new(Bfloat16, ReduceOp::Sum), &[256.0, 1.0, 1.0].map(brain), brain(258.0));
     known(Case { divisor: 3, ..Case::new(Float16, ReduceOp::Avg) }, &[half(65504.0); 3], half(65504.0));
+    for value in [bf16::MAX, bf16::MIN_POSITIVE_SUBNORMAL].map(bf16::to_le_bytes) {
+        known(Case { divisor: 3, ..Case::new(Bfloat16, ReduceOp::Avg) }, &[value; 3], value);
+    }
 }
 
 #[test]

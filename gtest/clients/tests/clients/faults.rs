@@ -122,6 +122,7 @@ scenarios! {
     no_memory_for_early_messages_is_an_error on 2 over ALL;
     // reproducible.c
     reproducible_sums_have_the_same_bits on 5 over ALL;
+    floating_point_modes_change_no_bits on 3 over OWN;
     // strangers.c
     strangers_disturb_nothing on 3 over OWN;
 }

@@ -108,6 +108,6 @@ pub fn compile(name: &str, sources: &[&str], include: &Path, library: &Path) -> 
         .args(sources.iter().map(|source| repository("gtest/clients/c").join(source)))
         .args([library, Path::new("-Xlinker"), Path::new("-rpath"), Path::new("-Xlinker")])
         .arg(library.parent().unwrap())
-        .args(["-pthread", "-ldl"]));
+        .args(["-pthread", "-ldl", "-lm"]));
     program
 }

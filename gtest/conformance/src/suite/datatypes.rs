@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use strum::VariantArray;
 use tutti_component::CollType::{self, *};
-use tutti_component::{ReduceOp, Scalar};
+use tutti_component::{Kind, ReduceOp, Scalar};
 
 use super::algorithms::{Lesson, forced_sets, on_every_team};
 use super::{any_case, kinds};
@@ -70,6 +70,36 @@ pub fn sixteen_bit_floats_round_once(subject: &Subject, rng: &mut Rng) {
             }
             together(cases)
         });
+    }
+}
+
+fn extreme_averages(ranks: usize, counts: &[usize], rng: &mut Rng) -> Vec<Case> {
+    let mut cases = Vec::new();
+    for kind in REDUCTIONS {
+        for &count in counts {
+            let count = count.div_ceil(if matches!(kind, Allreduce | Reduce) { 1 } else { ranks });
+            for scalar in [Scalar::Float16, Scalar::Bfloat16] {
+                let case = any_case(kind, ranks, 0, rng).of(count, scalar, ReduceOp::Avg);
+                cases.extend([Values::Huge, Values::Tiny].map(|values| Case { values, ..case }));
+            }
+        }
+    }
+    cases
+}
+
+pub fn sixteen_bit_averages_keep_their_range(subject: &Subject, rng: &mut Rng) {
+    on_every_team(subject.setup(), rng, |ranks, rng| together(extreme_averages(ranks, &[5, 9_000], rng)));
+    // On 16 ranks, partial results travel.
+    for (ranks, name) in [(3, "ring"), (4, "knomial"), (6, "ring"), (16, "ring")] {
+        let mut setup = subject.setup();
+        if subject.kind == Kind::Tl {
+            setup = setup.set("UCC_TUNE", format!("allreduce,reduce,reduce_scatter,reduce_scatterv:@{name}"));
+        } else if ranks > crate::layout::RANKS {
+            continue;
+        }
+        let exercises: Vec<_> =
+            extreme_averages(ranks, &[300], rng).into_iter().map(Exercise::from).collect();
+        Job::start(setup, ranks).run(|rank| rank.run_together(rank.world(), &exercises));
     }
 }
 

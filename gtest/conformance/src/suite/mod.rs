@@ -41,7 +41,8 @@ const OF_EACH: &[(&str, Test)] = tests! {
     huge: counts_above_4_gib;
     selection: defaults_when_crowded, defaults_with_a_core_each, defaults_on_the_device_double,
         ranks_differ_in_memory_type, a_declining_tl_is_passed_over, a_declining_cl_is_passed_over;
-    datatypes: every_type_and_operation, avg_divides_once, sixteen_bit_floats_round_once, generic_types,
+    datatypes: every_type_and_operation, avg_divides_once, sixteen_bit_averages_keep_their_range,
+        sixteen_bit_floats_round_once, generic_types,
         elements_larger_than_a_segment, non_commutative_operations_keep_rank_order;
     ordering: tags_match_in_any_order, one_tag_matches_in_posting_order, active_sets,
         active_sets_cross_with_one_tag, small_requests_in_opposite_orders, long_requests_in_opposite_orders,
@@ -60,7 +61,8 @@ const OF_EACH: &[(&str, Test)] = tests! {
 const OF_A_CL: &[(&str, Test)] = tests! {
     selection: defaults_when_crowded, defaults_with_a_core_each, defaults_on_the_device_double,
         ranks_differ_in_memory_type;
-    datatypes: every_type_and_operation, avg_divides_once, generic_types, elements_larger_than_a_segment,
+    datatypes: every_type_and_operation, avg_divides_once, sixteen_bit_averages_keep_their_range,
+        generic_types, elements_larger_than_a_segment,
         non_commutative_operations_keep_rank_order;
     ordering: tags_match_in_any_order, one_tag_matches_in_posting_order, active_sets,
         small_requests_in_opposite_orders, long_requests_in_opposite_orders,
