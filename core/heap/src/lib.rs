@@ -8,8 +8,8 @@ mod range;
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{LazyLock, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{LazyLock, Once, OnceLock};
 
 use parking_lot::Mutex;
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
@@ -29,14 +29,29 @@ pub struct Heap {
     end: AtomicUsize,
     /// The length of each block in use, by its offset.
     blocks: Mutex<BTreeMap<usize, usize>>,
+    /// Set in a forked child, whose writes no longer reach the file.
+    is_private: AtomicBool,
     /// In a forked child, the child's own.
     heir: OnceLock<Box<Heap>>,
 }
 
+static FIRST: LazyLock<Heap> = LazyLock::new(Heap::new);
+
+/// Keeps a forked child's writes from its parent. It takes no lock, which another thread may have held.
+extern "C" fn make_inherited_private() {
+    for heap in std::iter::successors(Some(&*FIRST), |heap| heap.heir.get().map(Box::as_ref)) {
+        // A grandchild already has a copy, with its parent's writes in it.
+        if let (Some(file), Some(range)) = (heap.file.get(), heap.range.get())
+            && !heap.is_private.swap(true, Relaxed)
+        {
+            range.make_private(file.as_fd(), heap.end.load(Relaxed));
+        }
+    }
+}
+
 impl Heap {
-    /// The calling process's. A forked child gets its own, and shares its parent's blocks.
+    /// The calling process's. A forked child gets its own, and a copy on write of its parent's blocks.
     pub fn of_process() -> &'static Self {
-        static FIRST: LazyLock<Heap> = LazyLock::new(Heap::new);
         let mut heap = &*FIRST;
         while heap.process != std::process::id() {
             heap = heap.heir.get_or_init(|| Box::new(Self::new()));
@@ -45,8 +60,8 @@ impl Heap {
     }
 
     fn new() -> Self {
-        let (file, range, end, blocks, heir) = Default::default();
-        Self { process: std::process::id(), file, range, end, blocks, heir }
+        let (file, range, end, blocks, is_private, heir) = Default::default();
+        Self { process: std::process::id(), file, range, end, blocks, is_private, heir }
     }
 
     /// The file, for peers to map. It never shrinks, so what they have mapped cannot fault.
@@ -73,6 +88,8 @@ impl Heap {
         let refusal =
             |cause: &str| error!(NoMemory, "cannot allocate {len} bytes of zero-copy memory: {cause}");
         let file = self.file().map_err(|errno| refusal(&errno.to_string()))?;
+        static FORK_HANDLER: Once = Once::new();
+        FORK_HANDLER.call_once(|| range::call_in_children(make_inherited_private));
         // Twice the memory leaves room for gaps.
         let range = get_or_try(&self.range, || Reservation::new(2 * memory))
             .map_err(|errno| refusal(&format!("{errno}; `ulimit -v` must allow {} bytes", 2 * memory)))?;

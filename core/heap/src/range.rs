@@ -1,9 +1,12 @@
 //! Addresses that are set aside for a file, of which parts are mapped at a time.
+//!
+//! Parts are mapped through the C library, which UCX and libfabric hook. Otherwise their registration
+//! caches would go on using a freed buffer's pages for the next buffer at its address.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr;
 
-use rustix::io::Result;
+use rustix::io::{Errno, Result};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use tutti_component::Span;
 
@@ -32,17 +35,45 @@ impl Reservation {
 
     /// Puts these pages of `file` at the same offset in the range, which must be vacant there.
     pub fn map(&self, file: BorrowedFd<'_>, offset: usize, len: usize) -> Result<Span> {
-        let (part, access) = (self.0.slice(offset, len), ProtFlags::READ | ProtFlags::WRITE);
-        let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::POPULATE;
-        // SAFETY: it replaces only a part of this reservation.
-        unsafe { mm::mmap(part.as_ptr().cast(), len, access, flags, file, offset as u64) }.map(|_| part)
+        let flags = MapFlags::SHARED | MapFlags::POPULATE;
+        self.replace(offset, len, ProtFlags::READ | ProtFlags::WRITE, flags, Some(file))
     }
 
     /// Makes a part that is no longer on loan vacant again, so that a stray access faults.
     pub fn unmap(&self, offset: usize, len: usize) {
-        let start = self.0.slice(offset, len).as_ptr().cast();
-        // SAFETY: it replaces only a part of this reservation.
-        _ = unsafe { mm::mmap_anonymous(start, len, ProtFlags::empty(), VACANT | MapFlags::FIXED) };
+        _ = self.replace(offset, len, ProtFlags::empty(), VACANT, None);
+    }
+
+    fn replace(
+        &self,
+        offset: usize,
+        len: usize,
+        access: ProtFlags,
+        flags: MapFlags,
+        file: Option<BorrowedFd<'_>>,
+    ) -> Result<Span> {
+        let part = self.0.slice(offset, len);
+        let flags = (flags | MapFlags::FIXED).bits() as i32 | file.map_or(libc::MAP_ANONYMOUS, |_| 0);
+        let descriptor = file.map_or(-1, |file| file.as_raw_fd());
+        let offset = file.map_or(0, |_| offset as libc::off_t);
+        // SAFETY: it replaces only a part of this reservation that is not on loan.
+        match unsafe {
+            libc::mmap(part.as_ptr().cast(), len, access.bits() as i32, flags, descriptor, offset)
+        } {
+            libc::MAP_FAILED => {
+                Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::NOMEM))
+            }
+            _ => Ok(part),
+        }
+    }
+
+    /// Turns the first `len` bytes of `file` into a copy on write. It is safe to call just after a fork.
+    pub fn make_private(&self, file: BorrowedFd<'_>, len: usize) {
+        let start = self.0.slice(0, len).as_ptr().cast();
+        // SAFETY: every part that is on loan keeps its contents. The hooks are bypassed, as they take locks.
+        _ = unsafe {
+            mm::mmap(start, len, ProtFlags::READ | ProtFlags::WRITE, VACANT | MapFlags::FIXED, file, 0)
+        };
     }
 }
 
@@ -51,4 +82,10 @@ impl Drop for Reservation {
         // SAFETY: only a reservation that lost the race to be the heap's is dropped, and it lent nothing.
         _ = unsafe { mm::munmap(self.0.as_ptr().cast(), self.0.len()) };
     }
+}
+
+/// Has every forked child call `handler` before `fork` returns.
+pub fn call_in_children(handler: extern "C" fn()) {
+    // SAFETY: the C library forgets the handler if this library is unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(handler)) };
 }

@@ -1,4 +1,6 @@
 /* tutti_mem_alloc() and tutti_mem_free(). */
+#include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include "harness.h"
@@ -42,15 +44,46 @@ SCENARIO(zero_copy_refusals) {
     OK(tutti_mem_free(empty));
 }
 
-SCENARIO(a_forked_child_shares_zero_copy_memory) {
-    int *shared = zero_copy_ints(1), status;
+static void await_child(void) {
+    int status;
+    CHECK(wait(&status) > 0 && status == 0);
+}
+
+SCENARIO(a_forked_child_keeps_its_writes) {
+    volatile int *data = zero_copy_ints(COUNT);
+    data[0] = data[COUNT - 1] = 1;
     if (fork() == 0) {
-        *shared = 7;
-        OK(tutti_mem_free(shared));
-        *zero_copy_ints(1) = 8;
+        CHECK_EQ(data[0], 1);
+        data[0] = 2;
+        volatile int *own = zero_copy_ints(1);
+        *own = 8;
+        if (fork() == 0) {
+            CHECK(data[0] == 2 && data[COUNT - 1] == 1 && *own == 8);
+            data[0] = data[COUNT - 1] = *own = 3;
+            _exit(0);
+        }
+        await_child();
+        CHECK(data[0] == 2 && data[COUNT - 1] == 1 && *own == 8);
+        OK(tutti_mem_free((void *)data));
         _exit(0);
     }
-    CHECK(wait(&status) > 0 && status == 0);
-    CHECK_EQ(*shared, 7);
+    await_child();
+    CHECK(data[0] == 1 && data[COUNT - 1] == 1);
     CHECK_EQ(*zero_copy_ints(1), 0);
+}
+
+static void *volatile last_replaced;
+
+/* A test double of the hook by which UCX and libfabric learn that a range has lost its pages. */
+void *mmap(void *address, size_t len, int access, int flags, int file, off_t offset) {
+    if (flags & MAP_FIXED) last_replaced = address;
+    return (void *)syscall(SYS_mmap, address, len, access, flags, file, offset);
+}
+
+SCENARIO(memory_hooks_see_zero_copy_buffers) {
+    int *data = zero_copy_ints(COUNT);
+    CHECK(last_replaced == data);
+    last_replaced = NULL;
+    OK(tutti_mem_free(data));
+    CHECK(last_replaced == data);
 }

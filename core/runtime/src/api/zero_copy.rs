@@ -25,7 +25,7 @@ use super::Element;
 /// # Ok::<(), tutti::Error>(())
 /// ```
 ///
-/// A forked child shares it with its parent, and gets no copy of its own.
+/// A forked child's writes stay its own, but it sees its parent's later ones on pages that it has not written.
 pub struct ZeroCopy<T> {
     block: Block,
     element: PhantomData<T>,

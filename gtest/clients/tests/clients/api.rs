@@ -75,7 +75,8 @@ scenarios! {
     // zero_copy.c
     zero_copy_memory_outlives_contexts on [3];
     zero_copy_refusals on [1];
-    a_forked_child_shares_zero_copy_memory on [1];
+    a_forked_child_keeps_its_writes on [1];
+    memory_hooks_see_zero_copy_buffers on [1];
 }
 
 const HOT_PATH: &str = "small_allreduce_neither_allocates_nor_calls_the_system";
