@@ -34,20 +34,29 @@ enum Launcher {
     Torchrun,
     OpenMpi,
     Hydra,
+    Flux,
+    Pals,
+    Pmix,
     Srun,
+    Pmi,
 }
 
 /// Each launcher with the variable that betrays it and those of the rank and the size. A launcher
 /// comes before those that it is commonly started under, whose variables its ranks inherit.
-const LAUNCHERS: [(Launcher, &str, &str, &str); 6] = [
+const LAUNCHERS: [(Launcher, &str, &str, &str); 10] = [
     (Launcher::Tutti, RANK_VARIABLE, RANK_VARIABLE, SIZE_VARIABLE),
     (Launcher::Torchrun, "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE"),
     (Launcher::OpenMpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     (Launcher::Hydra, "MPI_LOCALNRANKS", "PMI_RANK", "PMI_SIZE"),
+    (Launcher::Flux, "FLUX_TASK_RANK", "FLUX_TASK_RANK", "FLUX_JOB_SIZE"),
+    // These two have no variable of their own for the size, so their ranks often have to refuse.
+    (Launcher::Pals, "PALS_RANKID", "PALS_RANKID", "PMI_SIZE"),
+    (Launcher::Pmix, "PMIX_RANK", "PMIX_RANK", "PMI_SIZE"),
     // A batch script has SLURM_PROCID and SLURM_NTASKS too, but is no step.
     (Launcher::Srun, "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     // Other tools set torchrun's variables for PyTorch's `env://`.
     (Launcher::Torchrun, "WORLD_SIZE", "RANK", "WORLD_SIZE"),
+    (Launcher::Pmi, "PMI_RANK", "PMI_RANK", "PMI_SIZE"),
 ];
 
 impl Job {
@@ -64,11 +73,26 @@ impl Job {
     pub(super) fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
         let get =
             |name: &str| lookup(name).map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
-        let Some(&(launcher, marker, rank_variable, size_variable)) =
-            LAUNCHERS.iter().find(|(_, marker, ..)| get(marker).is_some())
-        else {
+        let has_others = |size_variable: &str| get(size_variable).is_some_and(|size| size != "1");
+        let applies = |&&(launcher, marker, _, size_variable): &&(Launcher, &str, &str, &str)| match launcher
+        {
+            _ if get(marker).is_none() => false,
+            Launcher::Tutti | Launcher::Torchrun => true,
+            Launcher::Pmix if get("PMIX_NAMESPACE").is_some_and(|name| name.starts_with("slurm.pmix.")) => {
+                false
+            }
+            // Its one task may be a script that starts the ranks.
+            _ => has_others(size_variable) || !(has_others("WORLD_SIZE") && get("RANK").is_some()),
+        };
+        let Some(&(launcher, marker, rank_variable, size_variable)) = LAUNCHERS.iter().find(applies) else {
             return Ok(None);
         };
+        if matches!(launcher, Launcher::Pals | Launcher::Pmix) && get(size_variable).is_none() {
+            bail!(
+                InvalidParam,
+                "{marker} is set, but this launcher does not tell the number of ranks; set {size_variable} to it"
+            );
+        }
         let number = |name: &str| {
             let text = get(name).ok_or_else(|| error!(InvalidParam, "{marker} is set, but {name} is not"))?;
             text.parse::<Rank>().map_err(|_| error!(InvalidParam, "{name} is {text:?}, which is no number"))
@@ -89,6 +113,10 @@ impl Job {
             }
             Launcher::OpenMpi => (joined(&["PMIX_NAMESPACE"]), all_here("OMPI_COMM_WORLD_LOCAL_SIZE")),
             Launcher::Hydra => (String::new(), all_here("MPI_LOCALNRANKS")),
+            Launcher::Flux => (joined(&["FLUX_JOB_ID"]), number("FLUX_JOB_NNODES") == Ok(1)),
+            Launcher::Pals => (joined(&["PALS_APID"]), all_here("PALS_LOCAL_SIZE")),
+            Launcher::Pmix => (joined(&["PMIX_NAMESPACE"]), false),
+            Launcher::Pmi => (joined(&["PMI_JOBID"]), false),
             Launcher::Srun => {
                 (joined(&["SLURM_JOB_ID", "SLURM_STEP_ID"]), number("SLURM_STEP_NUM_NODES") == Ok(1))
             }

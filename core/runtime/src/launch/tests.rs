@@ -114,6 +114,32 @@ fn the_innermost_launcher_gives_the_place() {
 }
 
 #[test]
+fn ranks_form_one_job_or_refuse() {
+    let srun_n1 = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1";
+    for variables in [
+        "RANK=2 WORLD_SIZE=3",
+        "RANK=2 WORLD_SIZE=3 OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1 PMIX_RANK=0",
+        "RANK=2 WORLD_SIZE=3 FLUX_TASK_RANK=0 FLUX_JOB_SIZE=1",
+        "RANK=2 WORLD_SIZE=3 PALS_RANKID=2",
+        "FLUX_TASK_RANK=2 FLUX_JOB_SIZE=3 PMIX_RANK=2",
+        "PALS_RANKID=2 PMI_SIZE=3",
+        "PMIX_RANK=2 PMIX_NAMESPACE=job PMI_SIZE=3",
+    ] {
+        for outer in ["", srun_n1] {
+            let job = detect(&format!("{variables} {outer}")).unwrap().unwrap();
+            assert_eq!((job.rank, job.size), (2, 3), "{variables} {outer}");
+        }
+    }
+    for variables in ["PALS_RANKID=0 PALS_LOCAL_SIZE=1", "PMIX_RANK=0 PMIX_NAMESPACE=job"] {
+        assert_fails(detect(&format!("{variables} {srun_n1}")), Status::InvalidParam, "set PMI_SIZE");
+    }
+    let size = |variables: &str| detect(variables).unwrap().unwrap().size;
+    assert_eq!(size("PMI_RANK=2 PMI_SIZE=3"), 3);
+    assert_eq!(size(&format!("{srun_n1} PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.7.0")), 1);
+    assert_eq!(size("TUTTI_RANK=0 TUTTI_SIZE=1 RANK=2 WORLD_SIZE=3"), 1);
+}
+
+#[test]
 fn bad_variables_are_named() {
     for (variables, cause) in [
         ("TUTTI_RANK=1", "TUTTI_SIZE is not"),
