@@ -19,7 +19,7 @@ pub const NAMES: [&[&str]; COLUMNS] = [
     &["nNodes", "nodes"],
     &["nRanks", "ranks"],
     &["numPipeOps", "pipeOps"],
-    &["regBuff"],
+    &["regBuff", "registered"],
 ];
 
 /// NCCL's order of columns, or the one that a header gives.
@@ -35,23 +35,38 @@ impl Columns {
 
     /// `None` unless these cells are a header. It is an error if the order is not NCCL's and cannot be told.
     pub fn of_header(cells: &[String]) -> Option<Result<Self, String>> {
+        let place_of = |name: &&str| cells.iter().position(|cell| is_spelling_of(name, cell));
+        let mut places = NAMES.map(|names| names.iter().find_map(place_of));
         let is_data =
             |cell: &String| cell.contains(|c: char| c.is_ascii_digit()) || fields::collective(cell).is_some();
-        if cells.len() < REQUIRED || cells.iter().any(is_data) {
+        // A column of the user's own may be called anything, such as `p99_us`.
+        let least_known = if cells.iter().any(is_data) { REQUIRED / 2 } else { 1 };
+        if cells.len() < REQUIRED || places.iter().flatten().count() < least_known {
             return None;
         }
-        let places = NAMES
-            .map(|names| cells.iter().position(|cell| names.iter().any(|name| is_spelling_of(name, cell))));
-        let width = cells.len().max(COLUMNS);
-        if places.iter().all(Option::is_none) {
-            None
-        } else if (0..).zip(places).all(|(column, place)| place.is_none_or(|place| place == column)) {
-            Some(Ok(Self { width, ..Self::standard() }))
-        } else if let Some(missing) = places[..REQUIRED].iter().position(Option::is_none) {
-            Some(Err(format!("the header is not in NCCL's order, and has no column {}", NAMES[missing][0])))
-        } else {
-            Some(Ok(Self { places, width: cells.len() }))
+        let is_in_order = (0..REQUIRED).all(|column| match places[column] {
+            Some(place) => place == column,
+            None => !places.contains(&Some(column)),
+        });
+        if !is_in_order {
+            let missing = places[..REQUIRED].iter().position(Option::is_none);
+            return Some(match missing {
+                Some(missing) => {
+                    Err(format!("the header is not in NCCL's order, and has no column {}", NAMES[missing][0]))
+                }
+                None => Ok(Self { places, width: cells.len() }),
+            });
         }
+        // Unless the header adds a column, a row may go on past it with NCCL's optional ones.
+        let adds_none = (REQUIRED..cells.len()).all(|column| places.get(column) == Some(&Some(column)));
+        let by_position = if adds_none { COLUMNS } else { REQUIRED };
+        (0..by_position).for_each(|column| places[column] = Some(column));
+        Some(Ok(Self { places, width: cells.len().max(COLUMNS) }))
+    }
+
+    /// Whether the cell at `place` is in a column of the user's own, with a field still to come.
+    pub fn is_added_before_field(&self, place: usize) -> bool {
+        !self.places.contains(&Some(place)) && self.places.iter().any(|&field| field > Some(place))
     }
 
     /// The fields of a row in NCCL's order.

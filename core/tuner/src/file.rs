@@ -58,8 +58,7 @@ impl TunerFile {
         let (mut file, mut columns) = (Self::default(), Columns::standard());
         let mut readers = b",;\t".map(|separator| ReaderBuilder::new().delimiter(separator).build());
         for (line, text) in numbered_lines(&text.to_ascii_lowercase()) {
-            // No field holds a `#`, so one starts a comment even inside a spreadsheet's quotes.
-            let cells = cells(text.split('#').next().unwrap_or_default(), &mut readers);
+            let cells = cells(without_comment(text, &columns, &mut readers), &mut readers);
             if cells.first().is_none_or(|first| first.starts_with("sep=")) {
                 continue;
             } else if let Some(header) = Columns::of_header(&cells) {
@@ -82,6 +81,18 @@ impl TunerFile {
         let bytes = self.rows.iter().flat_map(|row| format!("{row}\n").into_bytes());
         bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
     }
+}
+
+/// No field holds a `#`, so one starts a comment even inside a spreadsheet's quotes. Only in a column of
+/// the user's own is it text.
+fn without_comment<'a>(line: &'a str, columns: &Columns, readers: &mut [Reader]) -> &'a str {
+    let is_comment = line.trim_start_matches([' ', '\t', '"']).starts_with('#');
+    let cells = if is_comment || !line.contains('#') { Vec::new() } else { cells(line, readers) };
+    let is_text =
+        |(place, cell): &(usize, &String)| !cell.contains('#') || columns.is_added_before_field(*place);
+    let in_text =
+        cells.iter().enumerate().take_while(is_text).map(|(_, cell)| cell.matches('#').count()).sum();
+    line.match_indices('#').nth(in_text).map_or(line, |(start, _)| &line[..start])
 }
 
 /// The cells of a line by the first separator that makes a row of it, or else by the one that comes nearest.

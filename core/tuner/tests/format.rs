@@ -66,6 +66,24 @@ fn every_way_of_saving_reads_like_the_clean_file() {
 }
 
 #[test]
+fn an_added_column_changes_no_row() {
+    let header: Vec<_> = HEADER.split(',').collect();
+    let row: Vec<_> = "allreduce,0,64K,ring,simple,-1,1,8,2,1".split(',').collect();
+    let added =
+        [("gain", "1"), ("p99_us", "40"), ("max", "7"), ("broadcast", ""), ("note", "\"run #3, again\"")];
+    for width in 8..=10 {
+        let plain = read(row[..width].join(",")).unwrap();
+        for (place, (name, value)) in (0..=width).flat_map(|place| added.map(|column| (place, column))) {
+            let with =
+                |cells: &[&str], cell| [&cells[..place], &[cell], &cells[place..width]].concat().join(",");
+            let text = format!("{}\n{} # 1,2,3\n", with(&header, name), with(&row, value));
+            let file = read(&text).unwrap();
+            assert_eq!((file.digest(), &file.skipped[..]), (plain.digest(), &[][..]), "{text}");
+        }
+    }
+}
+
+#[test]
 fn a_bad_row_is_skipped_with_its_line_and_the_reason() {
     for (row, reason) in [
         ("allreduce,0,1,ring,simple,-1,-1", "it has 7 field(s), and needs 8"),

@@ -14,12 +14,17 @@ pub(super) struct OpenLayer {
 }
 
 /// One that fails to open is left out, and the log says why.
-pub(super) fn open(library: &Library, config: &Config, endpoint: u64) -> (Vec<OpenLayer>, Transports) {
+pub(super) fn open(
+    library: &Library,
+    config: &Config,
+    endpoint: u64,
+    ranks: u32,
+) -> (Vec<OpenLayer>, Transports) {
     let (mut layers, mut transports) = (Vec::new(), Transports::default());
     let entries = || library.entries.iter().filter(|entry| config.enabled(entry));
     let names: Vec<_> = entries().filter(|e| e.kind() == Kind::Tl).map(|tl| tl.manifest.name).collect();
     for &entry in entries() {
-        let (settings, is_requested) = (&config.settings(entry), config.is_requested(entry));
+        let (settings, is_requested) = (&config.settings_among(entry, ranks), config.is_requested(entry));
         let setup = Setup { endpoint, settings, devices: &library.devices, is_requested, transports: &names };
         let opened = match entry.component {
             Component::Cl(cl) => cl.open(&setup).map(|composer| layers.push(OpenLayer { entry, composer })),

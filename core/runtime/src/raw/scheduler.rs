@@ -69,9 +69,9 @@ pub(super) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn open(context: Context, library: &Library, config: Config) -> Result<Self> {
+    pub fn open(context: Context, library: &Library, config: Config, ranks: u32) -> Result<Self> {
         let endpoint = join::random()?;
-        let (layers, transports) = components::open(library, &config, endpoint);
+        let (layers, transports) = components::open(library, &config, endpoint, ranks);
         let mut peers = Peers::default();
         peers.add(endpoint, &Placement::with_names(&config));
         Ok(Self {

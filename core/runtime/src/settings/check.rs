@@ -20,6 +20,8 @@ pub(super) enum Fault {
     Value(String),
     /// One rule of a TUNE string for all components fits none of them.
     Rule(String),
+    /// Some names in a list of components are unknown, and the others hold.
+    Names(String),
 }
 
 impl Config {
@@ -37,6 +39,7 @@ impl Config {
                 Err(Fault::Unknown(Some(near))) => format!("there is no such setting (did you mean {near}?)"),
                 Err(Fault::Value(why)) => format!("{why}; the value is ignored"),
                 Err(Fault::Rule(why)) => format!("{why}; that rule has no effect"),
+                Err(Fault::Names(why)) => format!("{why}; the rest of the list holds"),
             };
             problems.push(format!(
                 "{}: {advice}",
@@ -86,10 +89,17 @@ pub(super) fn check(given: &Assignment, owners: &[Owner<'_>]) -> Result<(), Faul
         return Err(Fault::Value("this setting cannot stand in a section".into()));
     }
     let entries = owners.iter().filter_map(|owner| owner.entry);
-    let listed = |kind| NameList::parse(&given.value)?.check(kind, entries.clone());
+    let listed = |kind| {
+        let list = NameList::parse(&given.value).map_err(Fault::Value)?;
+        match &list.unknown(kind, entries.clone())[..] {
+            [] => Ok(()),
+            all @ [first, ..] if all.len() == list.len() => Err(Fault::Value(first.clone())),
+            some => Err(Fault::Names(some[..some.len().min(3)].join(", "))),
+        }
+    };
     match given.key() {
-        key if key == CLS.name => listed(Kind::Cl).map_err(Fault::Value),
-        key if key == TLS.name || key == CL_BASIC_TLS.name => listed(Kind::Tl).map_err(Fault::Value),
+        key if key == CLS.name => listed(Kind::Cl),
+        key if key == TLS.name || key == CL_BASIC_TLS.name => listed(Kind::Tl),
         key if key == TUNE.name => {
             let algorithms: Vec<_> = entries.flat_map(|entry| &entry.manifest.algorithms).copied().collect();
             let mut rules = given.value.split('#');

@@ -43,8 +43,8 @@ fn parse(text: &str, file: &str, prefix: Option<&str>) -> Contents {
     let mut section: Result<Option<Arc<Section>>, ()> = Ok(None);
     let mut first_lines = HashMap::new();
     for (number, line) in numbered_lines(text) {
-        let line = line.split(';').next().unwrap_or_default().trim();
-        if line.is_empty() || line.starts_with('#') {
+        let line = line.trim();
+        if line.is_empty() || line.starts_with(['#', ';']) {
             continue;
         }
         let place = format!("{file}:{number}");
@@ -53,7 +53,7 @@ fn parse(text: &str, file: &str, prefix: Option<&str>) -> Contents {
         };
         if line.starts_with('[') {
             first_lines.clear();
-            let parsed = header(line).map_err(|problem| report(problem, "section"));
+            let parsed = header(before_semicolon(line)).map_err(|problem| report(problem, "section"));
             section = parsed.map(|section| Some(Arc::new(section)));
         } else if let Ok(section) = &section {
             let source = Source::File { place: place.clone(), section: section.clone() };
@@ -83,6 +83,26 @@ fn parse(text: &str, file: &str, prefix: Option<&str>) -> Contents {
     contents
 }
 
+fn before_semicolon(text: &str) -> &str {
+    text.split(';').next().unwrap_or_default().trim()
+}
+
+/// A value without its quotes or a comment after it.
+fn value<'a>(name: &str, text: &'a str) -> Result<&'a str, String> {
+    let Some(quote) = text.trim_start().chars().next().filter(|first| matches!(first, '"' | '\'')) else {
+        // In a TUNE string `#` separates rules. Elsewhere, after a blank, it starts a comment.
+        let comment = [" #", "\t#"].into_iter().filter_map(|mark| text.find(mark)).min();
+        let end = comment.filter(|_| !name.ends_with(TUNE.name)).unwrap_or(text.len());
+        return Ok(before_semicolon(&text[..end]));
+    };
+    let inside = &text.trim_start()[1..];
+    let is_last =
+        |&end: &usize| matches!(inside[end + 1..].trim_start().chars().next(), None | Some(';' | '#'));
+    let end = inside.match_indices(quote).map(|(end, _)| end).find(is_last);
+    end.map(|end| &inside[..end])
+        .ok_or_else(|| format!("{} does not end with its quote", quoted(text.trim())))
+}
+
 fn header(line: &str) -> Result<Section, String> {
     match line[1..].split_once(']') {
         Some((conditions, rest)) if rest.is_empty() || rest.trim().starts_with('#') => {
@@ -94,13 +114,10 @@ fn header(line: &str) -> Result<Section, String> {
 
 /// `None` for a variable under another client's prefix.
 fn assignment(line: &str, prefix: Option<&str>, source: Source) -> Result<Option<Assignment>, String> {
-    let (name, value) = line.split_once('=').ok_or_else(|| format!("{} is not NAME=value", quoted(line)))?;
+    let parts = line.split_once('=').filter(|(name, _)| !name.contains(';'));
+    let (name, text) = parts.ok_or_else(|| format!("{} is not NAME=value", quoted(line)))?;
     let name = name.strip_prefix("export ").unwrap_or(name).trim().to_ascii_uppercase();
-    // In a TUNE string `#` separates rules. Elsewhere, after a blank, it starts a comment.
-    let comment = [" #", "\t#"].into_iter().filter_map(|mark| value.find(mark)).min();
-    let value = value[..comment.filter(|_| !name.ends_with(TUNE.name)).unwrap_or(value.len())].trim();
-    let unquoted = ['"', '\''].into_iter().find_map(|quote| value.strip_prefix(quote)?.strip_suffix(quote));
-    match Assignment::new(prefix, &name, unquoted.unwrap_or(value), source) {
+    match Assignment::new(prefix, &name, value(&name, text)?, source) {
         None if !name.contains("_UCC_") => Err(format!("{} does not start with UCC_", quoted(&name))),
         given => Ok(given),
     }

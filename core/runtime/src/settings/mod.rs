@@ -121,6 +121,22 @@ impl Config {
         self.values(&Owner::of(entry), None)
     }
 
+    /// The values that a component opens with, in a context of `ranks` ranks. One that has the setting
+    /// `ESTIMATED_NUM_EPS` gets the client's estimate or that number, whichever is greater.
+    pub(crate) fn settings_among(&self, entry: &Entry, ranks: u32) -> Settings {
+        let values = self.settings(entry);
+        let setting = &stock::ESTIMATED_NUM_EPS;
+        if values.number(setting).is_some_and(|own| own > 0)
+            || entry.manifest.settings.iter().all(|own| own.name != setting.name)
+        {
+            return values;
+        }
+        let estimate = self.value(&Owner::CORE, setting, None).and_then(|text| text.parse().ok());
+        let estimate = (setting.name.into(), ranks.max(estimate.unwrap_or(0)).to_string());
+        let others = values.iter().filter(|(name, _)| *name != setting.name);
+        others.map(|(name, value)| (name.into(), value.into())).chain([estimate]).collect()
+    }
+
     /// The values of a component's settings, with the sections that hold for such a team, and the
     /// paces that the tuner file gives it there.
     pub fn settings_for(&self, entry: &Entry, shape: &TeamShape) -> Settings {

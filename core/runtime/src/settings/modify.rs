@@ -29,7 +29,9 @@ impl Config {
             Err(Fault::Unknown(Some(near))) => {
                 bail!(NotFound, "{name} is not a setting (did you mean {near}?)")
             }
-            Err(Fault::Value(why) | Fault::Rule(why)) => bail!(InvalidParam, "{}: {why}", given.origin()),
+            Err(Fault::Value(why) | Fault::Rule(why) | Fault::Names(why)) => {
+                bail!(InvalidParam, "{}: {why}", given.origin())
+            }
         }
         let assignments = Arc::make_mut(&mut self.assignments);
         assignments.retain(|old| !matches!(old.source, Source::Program) || old.variable != given.variable);

@@ -35,16 +35,18 @@ impl NameList {
         !self.excludes && self.names.iter().any(|listed| bare(kind, listed) == name)
     }
 
-    /// Refuses a name that belongs neither to one of `entries` nor to a component that is
-    /// merely absent here.
-    pub fn check<'a>(&self, kind: Kind, entries: impl IntoIterator<Item = &'a Entry>) -> Result<(), String> {
+    /// The names that belong neither to one of `entries` nor to a component that is merely absent here,
+    /// each as a phrase for the user.
+    pub fn unknown<'a>(&self, kind: Kind, entries: impl IntoIterator<Item = &'a Entry>) -> Vec<String> {
         let present =
             entries.into_iter().filter(|entry| entry.kind() == kind).map(|entry| entry.manifest.name);
         let known: Vec<_> = present.chain(stock::components(kind).iter().copied()).chain(["all"]).collect();
-        match self.names.iter().find(|name| !known.contains(&bare(kind, name))) {
-            Some(name) => Err(spelling::unknown(&kind.to_string().to_uppercase(), name, known)),
-            None => Ok(()),
-        }
+        let unknown = self.names.iter().filter(|name| !known.contains(&bare(kind, name)));
+        unknown.map(|name| spelling::unknown(&kind.to_string().to_uppercase(), name, known.clone())).collect()
+    }
+
+    pub fn len(&self) -> usize {
+        self.names.len()
     }
 }
 

@@ -59,8 +59,8 @@ impl Config {
         };
         lists.into_iter().filter(|given| given.holds_for(None)).find_map(|given| {
             let list = NameList::parse(&given.value).ok()?;
-            list.check(entry.kind(), registry::components().iter().chain([entry])).ok()?;
-            Some((given, list))
+            let unknown = list.unknown(entry.kind(), registry::components().iter().chain([entry]));
+            (unknown.len() < list.len()).then_some((given, list))
         })
     }
 

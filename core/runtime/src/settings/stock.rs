@@ -18,9 +18,13 @@ const fn inert(name: &'static str, value_type: SettingType, default: &'static st
     Setting::new(name, value_type, default, "Accepted for UCC's sake, with no effect.")
 }
 
+/// The core hands it to each component that has a setting of this name.
+pub(super) const ESTIMATED_NUM_EPS: Setting =
+    Setting::new("ESTIMATED_NUM_EPS", COUNT, "0", "How many peers a context expects.");
+
 /// UCC's context keys. Clients set these, and give up on the library if that fails.
 pub(super) const CONTEXT_KEYS: &[Setting] = &[
-    inert("ESTIMATED_NUM_EPS", COUNT, "0"),
+    ESTIMATED_NUM_EPS,
     inert("ESTIMATED_NUM_PPN", COUNT, "0"),
     inert("NODE_LOCAL_ID", COUNT, "auto"),
     inert("NET_DEVICES", Text, "all"),
@@ -64,7 +68,11 @@ const OTHERS: &[(&str, &str)] = &[
          TOPO_CACHE_ENABLE",
     ),
     ("TL_NCCL_", "BLOCKING LAZY_INIT SYNC"),
-    ("TL_SHARP_", "CONTEXT_PER_TEAM TEAM_MAX_PPN"),
+    (
+        "TL_SHARP_",
+        "CONTEXT_PER_TEAM DEVICES ENABLE_LAZY_GROUP_ALLOC ENABLE_MCAST RAND_SEED REG_THRESH TEAM_MAX_PPN
+         UPROGRESS_NUM_POLLS USE_INTERNAL_OOB USE_MULTI_CHANNEL USE_RCACHE",
+    ),
     ("MC_CPU_", "MPOOL_ELEM_SIZE MPOOL_MAX_ELEMS"),
     ("MC_CUDA_", "MPOOL_ELEM_SIZE MPOOL_MAX_ELEMS"),
     (

@@ -86,6 +86,17 @@ fn a_file_as_people_save_it_reads_like_the_clean_one() {
 }
 
 #[test]
+fn a_quoted_value_is_taken_whole() {
+    for value in ["run #3", "a;b", "a ; b # c", "#", "it's", "a=\"b\"c"] {
+        for (quote, rest) in [('"', ""), ('\'', " ; why"), ('"', "  # \"why\""), ('\'', ";'")] {
+            let config = with_file(format!("UCC_TL_NEAR_IFACE = {quote}{value}{quote}{rest}"), &[]);
+            assert_eq!(config.problems(), [""; 0]);
+            assert_eq!(config.settings(entry("near")).text(&IFACE), value);
+        }
+    }
+}
+
+#[test]
 fn a_bad_line_is_cited_and_the_rest_is_kept() {
     for (lines, number, advice) in [
         ("UCC_TL_NEAR_TUNE=allreduce:@rnig", 2, "did you mean `ring`"),
@@ -93,6 +104,7 @@ fn a_bad_line_is_cited_and_the_rest_is_kept() {
         ("UCC_COLOUR=2", 2, "no such setting"),
         ("UCC_TL_NEAR_SMALL=2", 2, "already set on line 1"),
         ("UCC_TLS near", 2, "not NAME=value"),
+        ("UCC_TLS=\"far ; a", 2, "does not end with its quote"),
         ("TLS=near", 2, "does not start with UCC_"),
         ("[teamsize=4]\nUCC_TL_NEAR_SMALL=2", 2, "did you mean `team_size`"),
         ("[team_size=4\nUCC_TL_NEAR_SMALL=2", 2, "does not end with"),

@@ -91,7 +91,7 @@ fn values_are_read_in_uccs_spellings() {
 fn a_malformed_value_is_reported_and_ignored() {
     for (variable, value, advice) in [
         ("UCC_LOG_LEVEL", "inof", "did you mean `info`"),
-        ("UCC_TLS", "far,naer", "did you mean `near`"),
+        ("UCC_TLS", "naer", "did you mean `near`"),
         ("UCC_TLS", "far,^near", "only at the start"),
         ("OMPI_UCC_CLS", "basci", "did you mean `basic`"),
         ("UCC_TL_NEAR_SPIN", "of", "did you mean"),
@@ -116,6 +116,20 @@ fn a_malformed_value_is_reported_and_ignored() {
 }
 
 #[test]
+fn an_unknown_name_leaves_the_rest_of_its_list() {
+    for (variable, list, expected) in [
+        ("UCC_TLS", "far,vendor", "basic staged far"),
+        ("UCC_TLS", "^vendor,far", "basic staged near"),
+        ("UCC_CL_BASIC_TLS", "vendor,near,other", "basic staged near"),
+        ("OMPI_UCC_CLS", "basic,vendor", "basic far near"),
+    ] {
+        let config = config(&[(variable, list)]);
+        assert_mentions(&only_problem(&config), &["`vendor`", "the rest of the list holds"]);
+        assert_eq!(enabled(&config), expected);
+    }
+}
+
+#[test]
 fn a_misspelt_variable_gets_a_suggestion() {
     for (variable, advice) in [
         ("UCC_LOGLEVEL", "did you mean UCC_LOG_LEVEL?"),
@@ -134,6 +148,7 @@ fn what_belongs_to_others_passes_quietly() {
     let names = [
         "UCC_TL_UCP_ALLREDUCE_KN_RADIX",
         "UCC_TL_MLX5_ANYTHING",
+        "UCC_TL_SHARP_USE_RCACHE",
         "UCC_TL_VENDOR_TUNE",
         "UCC_CL_HIER_NET_SBGP_TLS",
         "UCC_PROFILE_MODE",
