@@ -15,6 +15,7 @@ mod outbox;
 mod pair;
 mod parts;
 mod pool;
+mod probe;
 #[allow(unsafe_code)]
 mod ucx;
 
@@ -46,6 +47,13 @@ const ZERO_COPY_FROM: Setting = Setting::new(
     "The length from which a message crosses a network by UCX's rendezvous. `auto` is 64K over RDMA, and never over TCP.",
 );
 
+const ESTIMATED_NUM_EPS: Setting = Setting::new(
+    "ESTIMATED_NUM_EPS",
+    SettingType::Number { min: 0, max: u32::MAX as u64 },
+    "auto",
+    "The endpoints that UCX should expect, by which it chooses among its transports. `auto` is the context's ranks, or `UCC_ESTIMATED_NUM_EPS` if that is more.",
+);
+
 struct Ucp;
 
 tutti_component::register!(Tl, Ucp);
@@ -53,7 +61,7 @@ tutti_component::register!(Tl, Ucp);
 impl TransportLayer for Ucp {
     fn manifest(&self) -> Manifest {
         let own = Manifest::new("ucp", "RDMA and other networks, through UCX", RDMA_SCORE);
-        tutti_engine::manifest(Manifest { settings: vec![LIBRARY, ZERO_COPY_FROM], ..own })
+        tutti_engine::manifest(Manifest { settings: vec![LIBRARY, ZERO_COPY_FROM, ESTIMATED_NUM_EPS], ..own })
     }
 
     fn offers(&self, shape: &TeamShape, capabilities: Capabilities, _: &Settings) -> Vec<Offer> {
@@ -72,16 +80,18 @@ impl TransportLayer for Ucp {
         }
         // Left to itself, a recent UCX copies each TCP frame again and writes it in pieces of 8 KiB.
         let defaults: &[_] = if has_device { &[] } else { &[(c"ZCOPY_THRESH", c"4K")] };
-        let context = ucx::Context::open(setup.settings.text(&LIBRARY), defaults).map_err(|error| {
-            if setup.settings.is_given(&LIBRARY) { Error::new(Status::NoResource, error) } else { error }
-        })?;
+        let endpoints = setup.settings.number(&ESTIMATED_NUM_EPS).unwrap_or(1) as usize;
+        let context =
+            ucx::Context::open(setup.settings.text(&LIBRARY), defaults, endpoints).map_err(|error| {
+                if setup.settings.is_given(&LIBRARY) { Error::new(Status::NoResource, error) } else { error }
+            })?;
         let description = context.description()?;
         let fabric = Fabric::of(&description);
         if needs_rdma && !fabric.has_rdma() {
             bail!(NotSupported, "UCX uses no RDMA device, and no setting asks for it");
         }
         tracing::info!(
-            "UCX {} with {}",
+            "UCX {} for {endpoints} endpoints, with {}",
             context.version,
             fabric::resources(&description).collect::<Vec<_>>().join(", ")
         );

@@ -9,6 +9,7 @@ use tutti_engine::{Arrival, Header, Key, Link, Loan, Pace, Received};
 use crate::fabric::{Fabric, Route};
 use crate::frame::{Frame, MAX_MESSAGE};
 use crate::pair::{Contact, Pair, Shared};
+use crate::probe::{self, Probe};
 use crate::ucx::Worker;
 use crate::{HAS_RDMA, defaults, parts};
 
@@ -21,6 +22,8 @@ pub struct UcpLink {
     by_identity: FxHashMap<u64, PeerId>,
     /// The pairs that have something to do.
     busy: Vec<PeerId>,
+    /// Those of the groups that are being set up.
+    probes: Vec<Probe>,
     shared: Shared,
     fabric: Fabric,
     address: Vec<u8>,
@@ -44,7 +47,7 @@ impl UcpLink {
         let address = [vec![fabric.0], worker.address()?].concat();
         let (pairs, by_identity, busy, pool) = Default::default();
         let shared = Shared { worker, pool, identity, last_tag: 0 };
-        Ok(Self { pairs, by_identity, busy, shared, fabric, address, zero_copy_from })
+        Ok(Self { pairs, by_identity, busy, probes: Vec::new(), shared, fabric, address, zero_copy_from })
     }
 
     /// Gives the peer its credit if a release has earned it.
@@ -76,7 +79,8 @@ impl Link for UcpLink {
     }
 
     fn connect(&mut self, group: &[Peer<'_>]) -> Result<()> {
-        for peer in group.iter().filter(|peer| peer.id != 0) {
+        let own = group.iter().position(|peer| peer.id == 0).unwrap_or(0);
+        for (index, peer) in group.iter().enumerate().filter(|(_, peer)| peer.id != 0) {
             let [theirs, address @ ..] = peer.address else { bail!(Failed, "a peer's address is garbled") };
             let route = self.fabric.route(Fabric(*theirs), peer.is_local);
             let zero_copy_from = self.zero_copy_from.filter(|_| route.handles_errors());
@@ -87,13 +91,34 @@ impl Link for UcpLink {
                 zero_copy_from: zero_copy_from.unwrap_or(route.zero_copy_from()),
             };
             self.pairs.resize_with(self.pairs.len().max(peer.id as usize + 1), || None);
-            self.pairs[peer.id as usize].get_or_insert_with(|| Box::new(Pair::new(contact)));
-            self.by_identity.insert(peer.endpoint, peer.id);
+            let pair = self.pairs[peer.id as usize].get_or_insert_with(|| Box::new(Pair::new(contact)));
+            let is_new = self.by_identity.insert(peer.endpoint, peer.id).is_none();
+            let is_doubtful = route == Route::Other && Fabric(*theirs) != self.fabric;
+            if is_new && (is_doubtful || probe::is_sampled(own, index, group.len())) {
+                self.probes.push(Probe::start(peer.id, pair));
+                list(&mut self.busy, peer.id, pair);
+            }
         }
         Ok(())
     }
 
-    fn finish_connect(&mut self, _: &[PeerId]) -> Result<Capabilities> {
+    /// A failure waits for `finish_connect`, so that this rank goes on answering the others.
+    fn poll_connect(&mut self) -> Result<bool> {
+        self.poll();
+        for probe in self.probes.iter_mut().filter(|probe| probe.outcome.is_none()) {
+            let pair = pair(&mut self.pairs, probe.peer);
+            if probe.poll(pair) {
+                list(&mut self.busy, probe.peer, pair);
+            }
+        }
+        Ok(self.probes.iter().all(|probe| probe.outcome.is_some()))
+    }
+
+    fn finish_connect(&mut self, group: &[PeerId]) -> Result<Capabilities> {
+        // A failed probe stays, for any later group with that peer.
+        self.probes.retain(|probe| probe.outcome != Some(Ok(())));
+        let mut failed = self.probes.iter().filter(|probe| group.contains(&probe.peer));
+        failed.try_for_each(|probe| probe.outcome.clone().unwrap_or(Ok(())))?;
         Ok(if self.fabric.has_rdma() { HAS_RDMA } else { 0 })
     }
 

@@ -153,6 +153,15 @@ impl Pair {
         (true, self.advance(shared))
     }
 
+    /// Asks for credit, which a peer with room gives at once.
+    pub fn ping(&mut self) {
+        self.hunger = Hunger::Starved;
+    }
+
+    pub fn has_answered(&self) -> bool {
+        self.hunger == Hunger::Fed && self.broken.is_none()
+    }
+
     /// Whether a frame can be sent now.
     #[inline]
     fn is_free(&mut self, shared: &Shared) -> bool {

@@ -51,7 +51,8 @@ const OF_EACH_ROUTE: [(&str, fn()); 4] = [
     ("the_programs_signal_handlers_stay", opening::the_programs_signal_handlers_stay),
 ];
 
-const OF_EACH_UCX: [(&str, fn()); 2] = [
+const OF_EACH_UCX: [(&str, fn()); 3] = [
+    ("it_steps_aside_where_ucx_reaches_no_peer", opening::it_steps_aside_where_ucx_reaches_no_peer),
     ("it_opens_only_where_it_could_be_chosen", opening::it_opens_only_where_it_could_be_chosen),
     ("a_missing_library_is_named", opening::a_missing_library_is_named),
 ];

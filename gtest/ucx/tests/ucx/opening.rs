@@ -1,5 +1,6 @@
 //! When UCX is opened, and what that leaves alone.
 
+use std::process::Command;
 use std::time::Duration;
 use std::{env, fs, thread};
 
@@ -70,4 +71,21 @@ pub fn a_missing_library_is_named() {
     assert_eq!(error.status(), Status::NoResource);
     assert!(error.message().contains("/no/such/libucp.so"), "{error}");
     builder.set("UCC_TLS", "all").unwrap().threads(2, |team| team.barrier().run()).unwrap();
+}
+
+/// UCX may use only its loopback transport, so no rank can reach another.
+pub fn it_steps_aside_where_ucx_reaches_no_peer() {
+    if env::var("UCX_TLS").as_deref() != Ok("self") {
+        let again = Command::new(env::current_exe().unwrap())
+            .env("UCX_TLS", "self")
+            .env("UCC_TL_UCP_LOG_LEVEL", "info")
+            .output()
+            .unwrap();
+        let log = String::from_utf8_lossy(&again.stderr);
+        return assert!(again.status.success() && log.contains("for 3 endpoints"), "{log}");
+    }
+    let builder = Builder::new().set("UCC_TL_UCP_TUNE", "inf").unwrap();
+    let error = builder.threads(3, |team| team.barrier().run()).unwrap_err();
+    assert!(error.message().contains("set-up failed") && error.message().contains("tl/ucp"), "{error}");
+    builder.set("UCC_TLS", "all").unwrap().threads(3, |team| team.barrier().run()).unwrap();
 }

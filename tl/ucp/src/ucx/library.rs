@@ -19,7 +19,7 @@ pub struct Context {
 
 impl Context {
     /// `NotSupported` means that `library` is missing or too old. The environment outranks `defaults`.
-    pub fn open(library: &str, defaults: &[(&CStr, &CStr)]) -> Result<Self> {
+    pub fn open(library: &str, defaults: &[(&CStr, &CStr)], endpoints: usize) -> Result<Self> {
         // SAFETY: the name is UCX's own, or the user's for it.
         let ucp = keeping_signal_handlers(|| unsafe { Ucp::open(library.as_ref()) })
             .map_err(|cause| error!(NotSupported, "cannot open UCX: {cause}"))?;
@@ -31,8 +31,9 @@ impl Context {
             bail!(NotSupported, "{library} is UCX {version}, older than {}.{}", oldest.0, oldest.1);
         }
         let params = ucp_params_t {
-            field_mask: UCP_PARAM_FIELD_FEATURES,
+            field_mask: UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS,
             features: UCP_FEATURE_AM | UCP_FEATURE_TAG,
+            estimated_num_eps: endpoints,
             ..Default::default()
         };
         let (mut config, mut handle) = (ptr::null_mut(), ptr::null_mut());
