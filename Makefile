@@ -83,15 +83,22 @@ bench bench-apps test-mpi-suites:
 	@$(if $(INSTALLED),,$(MAKE) install DESTDIR= PREFIX="$$installed" >&2)
 	@$(PYTHON) $(script) "$$installed" $(ONLY) $(OPTIONS)
 
+# Another linker would make cargo rebuild everything, so these builds have a directory of their own.
+ON_OLD_GLIBC = CARGO_TARGET_DIR="$$(realpath -m "$$target/old-glibc")" tools/dist/with-old-glibc
+
 dist: tarball wheel
 
 tarball:
 	rm -rf "$$target/dist/$$name"
-	$(MAKE) install DESTDIR="$$target/dist" PREFIX="/$$name"
+	$(ON_OLD_GLIBC) $(MAKE) install DESTDIR="$$target/dist" PREFIX="/$$name"
 	cd "$$target/dist" && tar --owner=0 --group=0 --sort=name -czf "$$name.tar.gz" "$$name" && rm -r "$$name"
+	tools/dist/check-glibc "$$target/dist/$$name.tar.gz"
 
 wheel:
-	$(PYTHON) -m pip wheel --no-deps --wheel-dir "$$target/dist" ./plugins/pytorch
+	rm -f "$$target"/dist/*.whl
+	$(ON_OLD_GLIBC) $(PYTHON) -m pip wheel --no-deps --wheel-dir "$$target/dist" \
+		--config-settings build-args="--compatibility manylinux_2_28" ./plugins/pytorch
+	tools/dist/check-glibc "$$target"/dist/*.whl
 
 # PROFILE=dev builds it sooner, for tests without figures.
 gpu-kit: PROFILE = profiling
