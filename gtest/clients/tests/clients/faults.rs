@@ -119,7 +119,8 @@ scenarios! {
     progress_does_not_poll_every_request on 2 over ALL;
     many_requests_end_in_any_order on 3 over ALL;
     many_requests_time_out on 2 over ALL;
-    no_memory_for_early_messages_is_an_error on 2 over ALL;
+    // UCX reports no error if it has no memory for a wire-up message.
+    no_memory_for_early_messages_is_an_error on 2 over OWN;
     // reproducible.c
     reproducible_sums_have_the_same_bits on 5 over ALL;
     floating_point_modes_change_no_bits on 3 over OWN;
