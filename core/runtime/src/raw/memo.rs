@@ -258,10 +258,10 @@ impl Cached {
         let moved = |side: usize| {
             let (span, address) = (self.spans[side], self.spans[side].address().wrapping_add(shifts[side]));
             let is_valid = (FIRST_ADDRESS as usize..=isize::MAX as usize - span.len()).contains(&address);
-            // SAFETY: the call has the cached one's shape, so this range is the one that its `Arguments` lend.
             if span.is_empty() {
                 Some(span)
             } else {
+                // SAFETY: the call has the cached one's shape, so this range is the one that its `Arguments` lend.
                 is_valid.then(|| unsafe { Span::new(address, span.len()) })
             }
         };
