@@ -124,6 +124,12 @@ pub trait Link: Send + 'static {
     /// The oldest unreleased message from `from` with any key, leaving out those being placed.
     fn oldest(&mut self, from: PeerId) -> Result<Option<Arrival>>;
 
+    /// Copies part of an arrival's data to host memory.
+    #[inline(always)]
+    fn copy_out(dst: Span, src: Span) {
+        dst.copy_from(src);
+    }
+
     /// Whether all that has been read of an arrival is what was sent. It may not be if its sender
     /// lent it and has recalled it since.
     #[inline(always)]

@@ -17,9 +17,12 @@ pub(crate) const LINE: usize = 64;
 /// How many vectors are reduced together, to hide the latency of the arithmetic.
 const UNROLL: usize = 4;
 
-/// How many bytes ahead of its stores a kernel claims the output's lines. Sources are left to the
-/// hardware's prefetcher, which does as well even on lines that another core has just written.
+/// How many bytes ahead of its stores a kernel claims the output's lines.
 const CLAIM_AHEAD: usize = 768;
+
+/// How many bytes ahead of its loads a kernel fetches a source. On lines that lie in another core's cache or
+/// in memory, the processor's own prefetcher keeps too few on their way.
+const FETCH_AHEAD: usize = 4 << 10;
 
 /// Reduces the bytes `range` of `sources` into as many bytes at `to`. Only a sum of floats is
 /// divided by `divisor`.
@@ -121,6 +124,14 @@ pub(crate) unsafe fn reduce_bulk<V: Vector, F: Fold>(
                     V::claim(to.wrapping_add(at + CLAIM_AHEAD + line * LINE));
                 }
             }
+            if end - at >= FETCH_AHEAD + UNROLL * size_of::<V>() {
+                for source in sources {
+                    for line in 0..UNROLL * size_of::<V>() / LINE {
+                        V::fetch(source.as_ptr().wrapping_add(at + FETCH_AHEAD + line * LINE));
+                    }
+                    stay_rolled();
+                }
+            }
             reduce_vectors::<V, F, UNROLL>(to.wrapping_add(at), sources, at, divisor, store);
             at += UNROLL * size_of::<V>();
         }
@@ -195,6 +206,9 @@ pub(crate) unsafe fn stream_copy<V: Vector>(to: *mut u8, from: *const u8, len: u
     unsafe {
         ptr::copy_nonoverlapping(from, to, lines.start);
         for at in lines.clone().step_by(size_of::<V>()) {
+            if at + FETCH_AHEAD < len {
+                V::fetch(from.add(at + FETCH_AHEAD));
+            }
             from.add(at).cast::<V>().read_unaligned().stream(to.add(at));
         }
         ptr::copy_nonoverlapping(from.add(lines.end), to.add(lines.end), len - lines.end);

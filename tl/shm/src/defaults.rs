@@ -14,6 +14,8 @@ use crate::{CAN_PULL, PREFERS_PULL, SCORE};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
+/// The usual segment.
+const SEGMENT: usize = SLOT / 2;
 const NEVER: usize = usize::MAX;
 
 pub fn offers(shape: &TeamShape, capabilities: Capabilities) -> Vec<Offer> {
@@ -53,8 +55,6 @@ fn switches(collective: CollType, shape: &TeamShape, capabilities: Capabilities)
         Allgather | Allgatherv if is_wide => vec![(0, "bruck"), (ranks * 64, "linear")],
         Alltoall if is_wide => vec![(0, "bruck"), (ranks * 32, "linear"), single_copy(32 * KIB)],
         Alltoall if is_pair && !is_crowded && prefers_pull => vec![(0, "linear"), single_copy(64 * KIB)],
-        // Even a slow copy wins on blocks that have left a core's own cache and are still in the shared one.
-        Alltoall if is_pair && !is_crowded => vec![(0, "linear"), single_copy(MIB), (8 * MIB, "linear")],
         Alltoall if !is_crowded => vec![(0, "linear"), saved_copy(128 * KIB)],
         // Receivers copy side by side, where the root would stage for each in turn.
         Scatter if is_wide => vec![(0, "knomial"), (ranks * 64, "linear"), single_copy(16 * KIB)],
@@ -79,16 +79,18 @@ pub fn pace(shape: &TeamShape, call: &Collective<'_>, is_pulling: bool) -> Pace 
     let (segment, window) = match call.kind {
         // In place, an alltoall keeps a copy of one segment for each peer.
         _ if is_pulling && shape.size == 2 => (MIB, 2),
-        _ if is_pulling => ((512 * KIB / shape.size as usize).max(SLOT), 2),
+        _ if is_pulling => ((512 * KIB / shape.size as usize).max(SEGMENT), 2),
         // Ranks that share a core share its cache, and each has a slot in flight to every other.
-        Allreduce | Reduce if shape.crowded && call.bytes >= 64 * KIB => (SLOT / 2, 2),
+        Allreduce | Reduce if shape.crowded && call.bytes >= 64 * KIB => (SEGMENT / 2, 2),
         // Each turn on a core should get as much done as it can.
-        _ if shape.crowded => (SLOT, 4),
+        _ if shape.crowded => (SEGMENT, 4),
         // Data flows one way, so the receiver idles until the first segment is staged.
-        Bcast | Reduce | Scan | Exscan if call.bytes <= SLOT => (8 * KIB, 2),
+        Bcast | Reduce | Scan | Exscan if call.bytes <= SEGMENT => (8 * KIB, 2),
+        // Each segment costs two trips of a line between the cores, and a pair has no other peer to hide them behind.
+        _ if shape.size == 2 && (256 * KIB..=8 * MIB).contains(&call.bytes) => (SLOT, 2),
         // Waits for memory are uneven, and a longer lead rides them out.
-        _ if shape.size == 2 && call.bytes > 8 * MIB => (SLOT, 4),
-        _ => (SLOT, 2),
+        _ if shape.size == 2 && call.bytes > 8 * MIB => (SEGMENT, 4),
+        _ => (SEGMENT, 2),
     };
     // The pool holds a few segments for each peer only up to this many.
     Pace { segment, window: if shape.size <= 64 { window } else { 1 } }

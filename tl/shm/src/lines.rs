@@ -2,8 +2,11 @@
 
 use tutti_component::Span;
 
-/// The reach of a prefetcher.
-const PAGE: usize = 4 << 10;
+/// How far ahead of a copy its source is fetched. A line from another cache takes as long as this many bytes
+/// take to copy, and the processor's own prefetcher keeps too few on their way.
+const FETCH_AHEAD: usize = 4 << 10;
+/// The bytes that are copied between two bursts of prefetches.
+const STEP: usize = 512;
 
 /// Asks for the cache line at `address` to be made ready for writing.
 #[inline(always)]
@@ -18,25 +21,42 @@ pub fn claim(address: usize) {
     }
 }
 
-/// Brings data that is in no cache into this core's. Prefetchers stop at the end of a page, so reading
-/// several pages side by side keeps more lines on their way than a copy or a reduction would.
-#[inline(never)]
+/// Asks for the lines of `data` to be made ready for reading.
+#[inline(always)]
 pub fn fetch(data: Span) {
-    let rest = fetch_pages::<4>(data);
-    fetch_pages::<2>(rest);
+    for address in (data.address()..data.address() + data.len()).step_by(64) {
+        // SAFETY: a prefetch changes no memory and cannot fault, at any address.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
+        }
+    }
 }
 
-/// Reads as many groups of `PAGES` as there are, and gives the rest.
-#[inline(always)]
-fn fetch_pages<const PAGES: usize>(mut data: Span) -> Span {
-    while data.len() >= PAGES * PAGE {
-        for line in 0..PAGE / 64 {
-            for page in 0..PAGES {
-                // SAFETY: the byte lies within the span, which is on loan.
-                unsafe { data.as_ptr().add(page * PAGE + 64 * line).read_volatile() };
-            }
-        }
-        data = data.slice(PAGES * PAGE, data.len() - PAGES * PAGE);
+/// Starts to fetch a message that a peer has written. Whoever reads it keeps the rest on its way.
+#[inline]
+pub fn fetch_start(message: Span) {
+    // The loads of a short message are all on their way at once anyway.
+    if message.len() >= FETCH_AHEAD {
+        fetch(message.slice(0, FETCH_AHEAD));
     }
-    data
+}
+
+/// Copies a message after [`fetch_start`].
+#[inline(always)]
+pub fn copy_out(dst: Span, src: Span) {
+    if src.len() < FETCH_AHEAD + STEP { dst.copy_from(src) } else { copy_long(dst, src) }
+}
+
+#[inline(never)]
+fn copy_long(dst: Span, src: Span) {
+    let mut done = 0;
+    while done + FETCH_AHEAD + STEP <= src.len() {
+        fetch(src.slice(done + FETCH_AHEAD, STEP));
+        dst.slice(done, STEP).copy_from(src.slice(done, STEP));
+        done += STEP;
+    }
+    dst.slice(done, dst.len() - done).copy_from(src.slice(done, src.len() - done));
 }

@@ -13,7 +13,7 @@ use crate::meeting::Meetings;
 use crate::pair::{INLINE_BYTES, Pair};
 use crate::pool::{Pool, SLOT};
 use crate::stores::Stores;
-use crate::{CAN_PULL, PREFERS_PULL, defaults, single_copy};
+use crate::{CAN_PULL, PREFERS_PULL, defaults, lines, single_copy};
 
 /// How often a loan is checked in vain before its reader is asked to copy it out.
 const CHECKS: u32 = 1 << 12;
@@ -242,6 +242,11 @@ impl Link for ShmLink {
 
     fn oldest(&mut self, from: PeerId) -> Result<Option<Arrival>> {
         pair(&mut self.pairs, from).find(None)
+    }
+
+    #[inline(always)]
+    fn copy_out(dst: Span, src: Span) {
+        lines::copy_out(dst, src);
     }
 
     #[inline(always)]

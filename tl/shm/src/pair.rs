@@ -22,7 +22,7 @@ pub const INLINE_BYTES: usize = INLINE_WORDS * 8;
 const IN_RESERVE: u64 = u64::MAX;
 /// Added to an offset into the heap, and to the position of such a cell in an arrival's handle.
 const ON_LOAN: u64 = 1 << 62;
-/// The word after a place: whether a loan has been recalled, or staged data is in no cache.
+/// The word after a place: whether a loan has been recalled.
 const FLAG: usize = HEADER_WORDS + 1;
 
 /// What a published cell keeps busy.
@@ -118,7 +118,7 @@ impl Pair {
             self.holdings += 1;
         }
         self.last_staged = self.producer.tail as usize % CELLS;
-        self.push_place(header, len, [offset, pool.stores.streams(len).into()], Held::Slot(slot));
+        self.push_place(header, len, offset, Held::Slot(slot));
     }
 
     /// Sends `len` bytes that `fill` puts in the reserved slot, unless that is busy.
@@ -126,7 +126,7 @@ impl Pair {
         let is_free = !std::mem::replace(&mut self.is_reserve_busy, true);
         if is_free {
             fill(self.ours.reserved_slot());
-            self.push_place(header, len, [IN_RESERVE, 0], Held::Reserve);
+            self.push_place(header, len, IN_RESERVE, Held::Reserve);
         }
         is_free
     }
@@ -134,15 +134,15 @@ impl Pair {
     /// Lends `len` bytes at `offset` in the heap, and gives the position of their cell.
     #[inline]
     pub fn push_loan(&mut self, header: &Header, len: usize, offset: usize) -> u64 {
-        self.push_place(header, len, [ON_LOAN + offset as u64, 0], Held::Nothing);
+        self.push_place(header, len, ON_LOAN + offset as u64, Held::Nothing);
         self.producer.tail - 1
     }
 
     #[inline]
-    fn push_place(&mut self, header: &Header, len: usize, place: [u64; 2], held: Held) {
+    fn push_place(&mut self, header: &Header, len: usize, place: u64, held: Held) {
         self.held[self.producer.tail as usize % CELLS] = held;
         let head: &[u64; HEADER_WORDS] = bytemuck::cast_ref(header);
-        self.producer.push(&self.ours.lane().cells, len as u32, head, 2, |word| place[word]);
+        self.producer.push(&self.ours.lane().cells, len as u32, head, 2, |word| [place, 0][word]);
     }
 
     /// Whether the peer has finished with the loan at `position`.
@@ -196,8 +196,10 @@ impl Pair {
             _ if len <= INLINE_BYTES => lane.lend(rest, len),
             offset if offset.saturating_add(len as u64) <= pool.span().len() as u64 => {
                 let data = pool.span().slice(offset as usize, len);
-                if cell.body[FLAG].load(Relaxed) != 0 {
-                    lines::fetch(data);
+                lines::fetch_start(data);
+                if len >= SLOT / 2 {
+                    // The next segment has probably been sent, and its cell can come while this one is read.
+                    lines::fetch(lane.lend(&cell_at(&lane.lane().cells, handle + 1).body, 8));
                 }
                 data
             }
@@ -208,7 +210,9 @@ impl Pair {
                     heap.grow(offset + len)?;
                 }
                 handle += ON_LOAN;
-                heap.span().slice(offset, len)
+                let data = heap.span().slice(offset, len);
+                lines::fetch_start(data);
+                data
             }
             _ => bail!(Failed, "its message lies outside its shared memory"),
         };

@@ -14,7 +14,7 @@ use crate::segment::{Mapping, Segment};
 use crate::stores::Stores;
 
 /// The longest message. A few of these, with their sources and results, stay in a core's own cache.
-pub const SLOT: usize = 32 << 10;
+pub const SLOT: usize = 64 << 10;
 /// Prefetchers fetch lines in pairs.
 const ALIGN: usize = 128;
 /// The bytes that one idle moment claims.
@@ -41,8 +41,8 @@ pub struct Pool {
 impl Pool {
     /// Makes the pool, at the start of `segment`, for a node of this many ranks.
     pub fn new(segment: &mut Segment, ranks: usize, stores: Stores) -> Result<Self> {
-        // A direct algorithm stages one slot for each peer in each of a few segments.
-        let slots = (4 * ranks).max(3 * Caches::get().own / 2 / SLOT).clamp(32, 256);
+        // A direct algorithm stages half a slot for each peer in each of a few segments.
+        let slots = (2 * ranks).max(3 * Caches::get().own / 2 / SLOT).clamp(16, 128);
         let (mapping, readers) = (segment.grow(slots * SLOT)?.1, vec![0; slots]);
         Ok(Self {
             mapping,
@@ -63,7 +63,7 @@ impl Pool {
 
     /// Uses few slots from now on. Ranks that share a core share its cache, and their pools should fit in it.
     pub fn shrink(&mut self, ranks: usize) {
-        self.lap = self.readers.len().min((2 * ranks).max(16));
+        self.lap = self.readers.len().min(ranks.max(8));
         if self.current >= self.lap {
             (self.current, self.room) = (0, 0);
         }

@@ -13,7 +13,7 @@ use crate::atomic::Ordering::SeqCst;
 use crate::atomic::fence;
 
 /// Shorter messages never stream, since the wait for memory would outweigh the gain.
-const STREAM_FROM: usize = 1 << 10;
+const STREAM_FROM: usize = 4 << 10;
 /// The bytes that a trial times. Fewer than half as many tell nothing.
 const TRIAL_BYTES: usize = 4 << 10;
 /// Streaming also slows the reader, so it must win a trial by this factor.
@@ -67,7 +67,13 @@ impl Stores {
         let store = [Store::Cached, Store::Streaming][slot];
         fence(SeqCst);
         let began = Instant::now();
-        self.copy(dst.slice(start + untimed, timed), last.slice(untimed, timed), store);
+        // A long ordinary copy may be a string instruction, which hides the cost of taking lines back and then
+        // slows the reader. Short ones never are.
+        let step = if store == Store::Cached { 256 } else { timed };
+        for at in (untimed..last.len()).step_by(step) {
+            let len = step.min(last.len() - at);
+            self.copy(dst.slice(start + at, len), last.slice(at, len), store);
+        }
         fence(SeqCst);
         self.judge(store, began.elapsed() * TRIAL_BYTES as u32 / timed as u32);
     }

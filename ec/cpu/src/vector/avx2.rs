@@ -30,6 +30,12 @@ unsafe impl Vector for Avx2 {
     }
 
     #[inline(always)]
+    fn fetch(line: *const u8) {
+        // SAFETY: a prefetch never faults.
+        unsafe { asm!("prefetcht0 [{}]", in(reg) line, options(readonly, nostack, preserves_flags)) }
+    }
+
+    #[inline(always)]
     fn widen_f16(self) -> [Self; 2] {
         // SAFETY: `self` proves that the instructions exist.
         unsafe {

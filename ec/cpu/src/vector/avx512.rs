@@ -30,6 +30,11 @@ unsafe impl Vector for Avx512 {
     }
 
     #[inline(always)]
+    fn fetch(line: *const u8) {
+        Avx2::fetch(line);
+    }
+
+    #[inline(always)]
     fn widen_f16(self) -> [Self; 2] {
         // SAFETY: `self` proves that the instructions exist.
         unsafe {

@@ -120,6 +120,10 @@ pub(crate) unsafe trait Vector: Copy {
     #[inline(always)]
     fn claim(_line: *mut u8) {}
 
+    /// Hints that the cache line at an address is about to be read.
+    #[inline(always)]
+    fn fetch(_line: *const u8) {}
+
     /// The `f16` lanes as `f32`, in any order that `narrow_f16` undoes.
     fn widen_f16(self) -> [Self; 2];
 
