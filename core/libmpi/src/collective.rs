@@ -7,51 +7,6 @@ use tutti_component::{CollType, Collective, Result, Scalar, bail, error};
 
 use crate::{Category, Code, Comm, Mpi, OPERATIONS, Operation, OwnedComm, TYPES, Type};
 
-/// A running `MPI_Iallgather` of bytes. Dropping it unfinished leaks its buffers, which the MPI still has.
-pub struct Allgather {
-    mpi: &'static Mpi,
-    request: usize,
-    buffers: Option<[Vec<u8>; 2]>,
-}
-
-impl Allgather {
-    /// Starts it. `contribution` has the same length on every rank.
-    pub fn start(mpi: &'static Mpi, comm: Comm, contribution: Vec<u8>) -> Result<Self> {
-        let len = count(contribution.len())?;
-        let mut all = vec![0; contribution.len() * mpi.size(comm).map_err(failed)? as usize];
-        let byte = mpi.byte;
-        let mut request = 0usize;
-        // SAFETY: the buffers have these lengths, and stay where they are until the request completes.
-        unsafe {
-            call!(
-                mpi.functions.Iallgather,
-                contribution.as_ptr(),
-                len,
-                byte,
-                all.as_mut_ptr(),
-                len,
-                byte,
-                comm.0,
-                &raw mut request
-            )
-        }
-        .map_err(failed)?;
-        Ok(Self { mpi, request, buffers: Some([contribution, all]) })
-    }
-
-    /// Makes progress, and once gives all contributions in rank order.
-    pub fn test(&mut self) -> Result<Option<Vec<u8>>> {
-        let is_complete = self.mpi.test(&mut self.request).map_err(failed)?;
-        Ok(self.buffers.take_if(|_| is_complete).map(|[_, all]| all))
-    }
-}
-
-impl Drop for Allgather {
-    fn drop(&mut self) {
-        std::mem::forget(self.buffers.take());
-    }
-}
-
 fn failed(Code(code): Code) -> tutti_component::Error {
     error!(NoResource, "the MPI failed with error code {code}")
 }
@@ -81,6 +36,27 @@ impl Mpi {
         let row = OPERATIONS.iter().position(|row| row.1 == Operation::Arithmetic(call.op));
         row.and_then(|row| handles[row])
             .ok_or_else(|| error!(InvalidParam, "MPI has no operation {}", call.op))
+    }
+
+    /// All ranks' contributions in rank order. They are equally long.
+    pub fn allgather(&self, comm: Comm, contribution: &[u8]) -> Result<Vec<u8>> {
+        let len = count(contribution.len())?;
+        let mut all = vec![0; contribution.len() * self.size(comm).map_err(failed)? as usize];
+        // SAFETY: the buffers have these lengths.
+        unsafe {
+            call!(
+                self.functions.Allgather,
+                contribution.as_ptr(),
+                len,
+                self.byte,
+                all.as_mut_ptr(),
+                len,
+                self.byte,
+                comm.0
+            )
+        }
+        .map_err(failed)?;
+        Ok(all)
     }
 
     /// Sets `value` to the least of all ranks'.

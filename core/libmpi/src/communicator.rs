@@ -83,20 +83,15 @@ impl Mpi {
     /// A communicator of the same ranks that returns its errors. All of them must call this.
     /// Unlike `MPI_Comm_dup`, it runs none of the program's attribute callbacks.
     pub fn private_copy(&self, comm: Comm) -> Result<OwnedComm, Code> {
-        self.returning_errors(self.split(comm.0)?)
-    }
-
-    /// A communicator of this process alone, with the error handler of `MPI_COMM_SELF`. It needs `MPI_Init`.
-    pub fn copy_of_self(&self) -> Result<OwnedComm, Code> {
-        let own = self.value(&Constant::COMM_SELF).ok_or(Code(self.constants.err_other))?;
-        Ok(OwnedComm(Comm(self.split(own)?)))
-    }
-
-    fn split(&self, handle: usize) -> Result<usize, Code> {
         let mut copy = 0usize;
         // SAFETY: it writes one handle. Equal keys keep the ranks in order.
-        unsafe { call!(self.functions.Comm_split, handle, 0, 0, &raw mut copy)? };
-        Ok(copy)
+        unsafe { call!(self.functions.Comm_split, comm.0, 0, 0, &raw mut copy)? };
+        self.returning_errors(copy)
+    }
+
+    /// Such a copy of `MPI_COMM_SELF`, which needs `MPI_Init`.
+    pub fn copy_of_self(&self) -> Result<OwnedComm, Code> {
+        self.private_copy(Comm(self.value(&Constant::COMM_SELF).ok_or(Code(self.constants.err_other))?))
     }
 
     /// The communicator of these ranks of `parent`, in this order. Only they must call this.

@@ -30,9 +30,8 @@ mod request;
 
 pub use abi::{Abi, Combiner, Constant, Constants};
 pub use attribute::Keyval;
-pub use collective::Allgather;
 pub use communicator::{Comm, OwnedComm};
 pub use datatype::{Bounds, Contents, Op, Type};
 pub use library::{Code, Mpi};
 pub use predefined::{Category, OPERATIONS, Operation, TYPES};
-pub use request::{Completer, Progress, ProgressHook};
+pub use request::{Progress, ProgressHook};

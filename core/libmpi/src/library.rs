@@ -40,7 +40,7 @@ functions! {
     Add_error_class Add_error_code Add_error_string Allgather Allgatherv Allreduce Barrier Bcast Comm_call_errhandler
     Comm_create_group Comm_create_keyval Comm_free Comm_get_attr Comm_get_parent Comm_group Comm_rank
     Comm_set_attr Comm_set_errhandler Comm_size Comm_split Comm_test_inter Grequest_complete Grequest_start
-    Group_free Group_incl Iallgather Isend Pack Query_thread Recv_init Reduce Reduce_local Request_free
+    Group_free Group_incl Irecv Isend Pack Query_thread Recv_init Reduce Reduce_local Request_free
     Test Type_create_keyval Type_free
     Type_get_attr Type_get_contents Type_get_envelope Type_get_extent Type_get_true_extent Type_set_attr
     Type_size_x Wait;
@@ -117,6 +117,14 @@ impl Mpi {
         // SAFETY: it writes one integer.
         let outcome = unsafe { call!(self.functions.Query_thread, &raw mut level) };
         outcome.is_err() || level >= self.constants.thread_multiple
+    }
+
+    /// Whether the job was started so that it outlives its ranks' deaths, as with ULFM.
+    pub fn is_fault_tolerant(&self) -> bool {
+        // SAFETY: Open MPI's variable is a `bool`, which it sets as it starts.
+        let by_variable = loader::variable("ompi_ftmpi_enabled")
+            .is_some_and(|address| unsafe { *(address as *const u8) != 0 });
+        by_variable || std::env::var("MPIR_CVAR_ENABLE_FT").is_ok_and(|value| value != "0")
     }
 
     /// A new error code for which `MPI_Error_string` gives `text`, or else `MPI_ERR_OTHER`.

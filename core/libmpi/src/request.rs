@@ -1,107 +1,74 @@
-//! Generalized requests, and the MPI's progress engine: driving it, and being driven by it.
+//! The MPI's progress engine: driving it, being driven by it, and completing requests from outside it.
 
 use std::ffi::c_int;
-use std::sync::Arc;
-use std::sync::atomic::AtomicI32;
-use std::sync::atomic::Ordering::{Acquire, Release};
 
 use crate::{Abi, Code, Mpi, OwnedComm};
-
-static SIGNAL: [u8; 1] = [0];
 
 /// `MPIX_STREAM_NULL` of MPICH.
 const DEFAULT_STREAM: usize = 0x3c00_0000;
 
-/// The right to complete a generalized request.
-pub struct Completer {
-    mpi: &'static Mpi,
-    handle: usize,
-    code: Arc<AtomicI32>,
-}
+static SIGNAL: [u8; 1] = [0];
 
-unsafe extern "C" fn query(code: *const AtomicI32, status: *mut c_int) -> c_int {
-    // SAFETY: the request holds a reference to its code, and the MPI passes a status of its own.
-    unsafe {
-        let code = (*code).load(Acquire);
-        if let Some(mpi) = Mpi::get() {
-            status.add(mpi.constants.status_error).write(code);
-        }
-        code
-    }
-}
-
-unsafe extern "C" fn free(code: *const AtomicI32) -> c_int {
-    // SAFETY: the request was given this reference, and is freed once.
-    drop(unsafe { Arc::from_raw(code) });
-    0
-}
-
-extern "C" fn cancel(_: usize, _: c_int) -> c_int {
-    0
-}
-
-impl Completer {
-    /// Starts a generalized request, and stores its handle at `request`.
-    ///
-    /// # Safety
-    /// `request` is the address of an `MPI_Request`.
-    pub unsafe fn start(mpi: &'static Mpi, request: usize) -> Result<Self, Code> {
-        let code = Arc::new(AtomicI32::new(0));
-        let state = Arc::into_raw(code.clone());
-        // SAFETY: the callbacks have the types that MPI prescribes, and the call fills in `request`.
-        unsafe {
-            call!(
-                mpi.functions.Grequest_start,
-                query as *const (),
-                free as *const (),
-                cancel as *const (),
-                state,
-                request
-            )?;
-            Ok(Self { mpi, handle: mpi.handle_at(request, 0), code })
-        }
-    }
-
-    /// Ends the request with an error code, or with 0.
-    pub fn complete(self, code: c_int) {
-        self.code.store(code, Release);
-        // SAFETY: a generalized request stays valid until this call.
-        _ = unsafe { call!(self.mpi.functions.Grequest_complete, self.handle) };
-    }
-}
-
-/// Drives the MPI's progress, by testing a request that stays incomplete until this is dropped.
+/// Drives the MPI's progress, by testing a generalized request that stays incomplete until this is dropped.
 /// That needs no communicator, so it also works under Sessions.
 pub struct Progress {
-    completer: Option<Completer>,
+    mpi: &'static Mpi,
     request: usize,
+}
+
+/// Serves as the request's function to free it and to cancel it.
+extern "C" fn succeed() -> c_int {
+    0
+}
+
+unsafe extern "C" fn query(status_error: usize, status: *mut c_int) -> c_int {
+    // SAFETY: the MPI passes a status of its own, whose error Open MPI reads afterwards.
+    unsafe { status.add(status_error).write(0) };
+    0
 }
 
 impl Progress {
     /// Starts the request.
     pub fn start(mpi: &'static Mpi) -> Result<Self, Code> {
         let mut request = 0usize;
-        // SAFETY: a word has room for a handle.
-        let completer = Some(unsafe { Completer::start(mpi, &raw mut request as usize)? });
-        Ok(Self { completer, request })
+        let (query, succeed) = (query as *const (), succeed as *const ());
+        // SAFETY: the callbacks may ignore their arguments, and the call writes one handle.
+        unsafe {
+            call!(
+                mpi.functions.Grequest_start,
+                query,
+                succeed,
+                succeed,
+                mpi.constants.status_error,
+                &raw mut request
+            )?
+        };
+        Ok(Self { mpi, request })
     }
 
     /// Gives the MPI one turn.
     pub fn poll(&mut self) {
-        if let Some(completer) = &self.completer {
-            _ = completer.mpi.test(&mut self.request);
-        }
+        let mut is_complete: c_int = 0;
+        // SAFETY: the request is live, and stays so because it is not complete.
+        _ = unsafe {
+            call!(
+                self.mpi.functions.Test,
+                &raw mut self.request,
+                &raw mut is_complete,
+                self.mpi.constants.status_ignore
+            )
+        };
     }
 }
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        if let Some(completer) = self.completer.take() {
-            let mpi = completer.mpi;
-            completer.complete(0);
-            // SAFETY: the request is complete, so this only frees it.
-            _ = unsafe { call!(mpi.functions.Wait, &raw mut self.request, mpi.constants.status_ignore) };
-        }
+        // SAFETY: the request is live, and waiting for it once it is complete only frees it.
+        _ = unsafe {
+            call!(self.mpi.functions.Grequest_complete, self.request).and_then(|()| {
+                call!(self.mpi.functions.Wait, &raw mut self.request, self.mpi.constants.status_ignore)
+            })
+        };
     }
 }
 
@@ -115,15 +82,6 @@ pub enum ProgressHook {
 }
 
 impl Mpi {
-    pub(crate) fn test(&self, request: &mut usize) -> Result<bool, Code> {
-        let mut is_complete: c_int = 0;
-        // SAFETY: callers in this crate pass a live or null request.
-        unsafe {
-            call!(self.functions.Test, &raw mut *request, &raw mut is_complete, self.constants.status_ignore)?
-        };
-        Ok(is_complete != 0)
-    }
-
     /// Its kind of progress hook, if it has one.
     pub fn progress_hook(&self) -> Option<ProgressHook> {
         match self.abi {
@@ -144,18 +102,22 @@ impl Mpi {
             }
         }
     }
-}
 
-/// Messages from a process to itself, which complete a persistent request.
-impl Mpi {
-    /// Stores at `request` a persistent receive of empty messages with `tag`, and gives its handle.
+    /// Stores at `request` a receive of an empty message with `tag` from this process, and gives its handle.
     ///
     /// # Safety
     /// `request` is the address of an `MPI_Request`.
-    pub unsafe fn expect_signals(&self, comm: &OwnedComm, tag: c_int, request: usize) -> Result<usize, Code> {
+    pub unsafe fn expect_signal(
+        &self,
+        comm: &OwnedComm,
+        tag: c_int,
+        is_persistent: bool,
+        request: usize,
+    ) -> Result<usize, Code> {
+        let receive = if is_persistent { self.functions.Recv_init } else { self.functions.Irecv };
         // SAFETY: the buffer is empty, and the call fills in `request`.
         unsafe {
-            call!(self.functions.Recv_init, SIGNAL.as_ptr(), 0, self.byte, 0, tag, comm.0.0, request)?;
+            call!(receive, SIGNAL.as_ptr(), 0, self.byte, 0, tag, comm.0.0, request)?;
             Ok(self.handle_at(request, 0))
         }
     }

@@ -51,6 +51,11 @@ impl<T> Cache<T> {
         Ok(unsafe { &*value })
     }
 
+    /// Takes the slot from the communicator with this handle, which keeps its value.
+    pub fn evict(&self, comm: usize) {
+        _ = self.slots[usize::from(hash(comm))].0.compare_exchange(comm, 0, Release, Acquire);
+    }
+
     /// Forgets `comm`, if its value is still `value`.
     ///
     /// # Safety
@@ -59,12 +64,7 @@ impl<T> Cache<T> {
         let mut owners = self.owners.lock();
         let is_current = owners.get(&comm.handle()).is_some_and(|owned| Arc::ptr_eq(owned, value));
         if is_current {
-            _ = self.slots[usize::from(hash(comm.handle()))].0.compare_exchange(
-                comm.handle(),
-                0,
-                Release,
-                Acquire,
-            );
+            self.evict(comm.handle());
             owners.remove(&comm.handle());
         }
         is_current

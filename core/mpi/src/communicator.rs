@@ -37,14 +37,15 @@ pub struct Served {
     pub team: Team,
     /// Set if it spans hosts and the MPI carries the traffic between them.
     pub fabric: Option<Arc<Fabric>>,
-    /// The team for its non-blocking calls, if those are served. MPIs match them apart from blocking calls, and
+    /// The team for its non-blocking and persistent calls, if those are served. MPIs match them apart from blocking calls, and
     /// programs rely on that: mpi4py's `Iagree` may come before a barrier on one rank and after it on another.
     pub nonblocking: Option<Team>,
-    pub serves_persistent: bool,
 }
 
 pub struct Communicator {
     pub comm: Comm,
+    /// Tells it from earlier communicators with the same handle.
+    pub serial: u64,
     pub rank: Rank,
     pub size: Rank,
     /// What the ranks have agreed to do with its calls, once they have.
@@ -59,6 +60,7 @@ pub struct Communicator {
 
 impl Communicator {
     pub fn new(mpi: &'static Mpi, comm: Comm) -> Result<Self, Code> {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
         let size = mpi.size(comm)?;
         let verdict = match size {
             _ if mpi.is_inter(comm)? => Err(Reason::Intercommunicator).into(),
@@ -67,6 +69,7 @@ impl Communicator {
         };
         Ok(Self {
             comm,
+            serial: COUNT.fetch_add(1, Relaxed),
             rank: mpi.rank(comm)?,
             size,
             verdict,

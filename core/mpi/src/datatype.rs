@@ -5,9 +5,10 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use tutti_component::Scalar;
-use tutti_libmpi::{Bounds, Category, Code, Comm, Constant, Keyval, Mpi, OPERATIONS, Operation, TYPES, Type};
+use tutti_libmpi::{Bounds, Category, Comm, Constant, Keyval, Mpi, OPERATIONS, Operation, TYPES, Type};
 
 use crate::flatten::flatten;
+use crate::outcome::Outcome;
 use crate::typemap::Typemap;
 
 pub struct Datatype {
@@ -23,7 +24,7 @@ pub struct Datatype {
 }
 
 impl Datatype {
-    fn new(mpi: &Mpi, handle: Type, category: Option<Category>) -> Result<Self, Code> {
+    fn new(mpi: &Mpi, handle: Type, category: Option<Category>) -> Outcome<Self> {
         let (map, bounds) = flatten(mpi, handle)?;
         let is_dense = map.start() == Some(0) && bounds.extent == bounds.size as isize;
         let scalar = category.and_then(|category| category.scalar(bounds.size));
@@ -111,7 +112,7 @@ impl Datatypes {
 
     /// What is known about `handle`. If it is invalid, the host tells the error handler of `comm`.
     #[inline(always)]
-    pub fn get(&self, handle: Type, comm: Comm) -> Result<Known<'_>, Code> {
+    pub fn get(&self, handle: Type, comm: Comm) -> Outcome<Known<'_>> {
         match self.predefined.get(handle.into()).and_then(|(_, known)| known.get()) {
             Some(known) => Ok(Known::Predefined(known)),
             None => self.find(handle, comm),
@@ -119,7 +120,7 @@ impl Datatypes {
     }
 
     #[inline(never)]
-    fn find(&self, handle: Type, comm: Comm) -> Result<Known<'_>, Code> {
+    fn find(&self, handle: Type, comm: Comm) -> Outcome<Known<'_>> {
         if let Some((category, known)) = self.predefined.get(handle.into()) {
             let datatype = Datatype::new(self.mpi, handle, Some(*category))?;
             return Ok(Known::Predefined(known.get_or_init(|| datatype)));

@@ -147,7 +147,7 @@ impl<'a> Description<'a> {
 
     #[inline(always)]
     fn datatype(&self, direction: Direction) -> Outcome<Known<'a>> {
-        Ok(self.datatypes.get(self.arguments.datatype(direction)?, self.comm)?)
+        self.datatypes.get(self.arguments.datatype(direction)?, self.comm)
     }
 
     /// A side of `blocks` equal blocks, and its length in bytes.

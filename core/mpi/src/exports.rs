@@ -9,7 +9,7 @@ use std::mem::transmute;
 use crate::arguments::{Arguments, Collective, Words};
 use crate::forward::{Export, UNAVAILABLE, narrowed};
 use crate::front::{Front, Model};
-use crate::persistent;
+use crate::nonblocking;
 use crate::serve::{Mode, is_left, serve};
 
 macro_rules! word {
@@ -33,6 +33,7 @@ macro_rules! export {
             static $export: Export = Export::new($name);
 
             #[inline(never)]
+            #[allow(clippy::too_many_arguments, reason = "MPI sets the parameters")]
             fn run($($parameter: usize),*) -> c_int $body
 
             #[unsafe(export_name = concat!("PMPI_", $name))]
@@ -133,11 +134,11 @@ collectives! {
 }
 
 fn init(export: &Export, model: Model, call: impl FnOnce(usize) -> c_int) -> c_int {
-    let code = export.host().map_or(UNAVAILABLE, call);
-    if let Some(front) = Front::get().filter(|_| code == 0) {
-        front.after_init(model);
+    let init_host = || export.host().map_or(UNAVAILABLE, call);
+    match Front::get() {
+        Some(front) => front.init(model, init_host),
+        None => init_host(),
     }
-    code
 }
 
 fn finalize(export: &Export, model: Model, call: impl FnOnce(usize) -> c_int) -> c_int {
@@ -167,23 +168,37 @@ export!("Session_finalize", EXPORT, (session) {
 /// Calls `action` with each of the `count` requests at `address`, if any could be a persistent collective.
 #[inline(always)]
 fn for_each_request(address: usize, count: c_int, action: fn(usize)) {
-    if let Some(front) = Front::get().filter(|_| persistent::is_in_use() && address != 0) {
-        // SAFETY: the program passed an array of that many requests.
-        (0..count).for_each(|index| action(unsafe { front.mpi.handle_at(address, index as usize) }));
+    if let Some(front) = Front::get().filter(|_| nonblocking::has_persistent() && address != 0) {
+        for index in 0..count {
+            // SAFETY: the program passed an array of that many requests.
+            action(unsafe { front.mpi.handle_at(address, index as usize) });
+        }
     }
 }
 
 export!("Start", EXPORT, (request) {
     let code = EXPORT.host().map_or(UNAVAILABLE, |host| pass!(host, request));
-    for_each_request(request, (code == 0).into(), persistent::start);
+    for_each_request(request, (code == 0).into(), nonblocking::start);
     code
 });
 export!("Startall", EXPORT, (count, requests) {
     let code = EXPORT.host().map_or(UNAVAILABLE, |host| pass!(host, count, requests));
-    for_each_request(requests, if code == 0 { count as c_int } else { 0 }, persistent::start);
+    for_each_request(requests, if code == 0 { count as c_int } else { 0 }, nonblocking::start);
     code
 });
 export!("Request_free", EXPORT, (request) {
-    for_each_request(request, 1, persistent::free);
+    for_each_request(request, 1, nonblocking::free);
     EXPORT.host().map_or(UNAVAILABLE, |host| pass!(host, request))
 });
+
+fn free(export: &Export, comm: usize) -> c_int {
+    let free_on_host = || export.host().map_or(UNAVAILABLE, |host| pass!(host, comm));
+    match Front::get().filter(|_| comm != 0) {
+        // SAFETY: the program passed the address of its communicator.
+        Some(front) => front.free(unsafe { front.mpi.handle_at(comm, 0) }, free_on_host),
+        None => free_on_host(),
+    }
+}
+
+export!("Comm_free", EXPORT, (comm) { free(&EXPORT, comm) });
+export!("Comm_disconnect", EXPORT, (comm) { free(&EXPORT, comm) });

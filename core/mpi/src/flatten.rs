@@ -2,12 +2,14 @@
 //!
 //! `MPI_Pack` could do without this, but it cannot stop in the middle of an element, which a pipeline needs.
 
-use tutti_libmpi::{Bounds, Code, Combiner, Constants, Mpi, Type};
+use tutti_component::{Error, Status};
+use tutti_libmpi::{Bounds, Combiner, Constants, Mpi, Type};
 
+use crate::outcome::Outcome;
 use crate::typemap::Typemap;
 
 /// The typemap of one element, and the datatype's measures.
-pub fn flatten(mpi: &Mpi, datatype: Type) -> Result<(Typemap, Bounds), Code> {
+pub fn flatten(mpi: &Mpi, datatype: Type) -> Outcome<(Typemap, Bounds)> {
     use Combiner::*;
     let bounds = mpi.bounds(datatype)?;
     let Some(contents) = mpi.contents(datatype)?.filter(|_| bounds.size > 0) else {
@@ -51,12 +53,10 @@ pub fn flatten(mpi: &Mpi, datatype: Type) -> Result<(Typemap, Bounds), Code> {
         ),
         _ => old.map.clone(),
     };
-    assert_eq!(
-        map.len(),
-        bounds.size,
-        "the MPI's account of a {} datatype does not add up",
-        contents.combiner
-    );
+    if map.len() != bounds.size {
+        let cause = format!("the MPI's account of a {} datatype does not add up", contents.combiner);
+        return Err(Error::new(Status::Failed, cause).into());
+    }
     Ok((map, bounds))
 }
 

@@ -56,10 +56,10 @@ pub unsafe fn narrowed(
     plain: impl FnOnce(Words) -> c_int,
 ) -> c_int {
     type Query = unsafe extern "C-unwind" fn(usize, usize) -> c_int;
-    // SAFETY: each of these functions takes a communicator and one integer or pointer.
     let ask = |name, second| {
-        host_function(name)
-            .map(|found| unsafe { std::mem::transmute::<usize, Query>(found)(words.comm, second) })
+        let found = host_function(name)?;
+        // SAFETY: each of these functions takes a communicator and one integer or pointer.
+        Some(unsafe { std::mem::transmute::<usize, Query>(found)(words.comm, second) })
     };
     let arrays = [&mut words.sendcounts, &mut words.sdispls, &mut words.recvcounts, &mut words.rdispls];
     let (mut is_inter, mut ranks): (c_int, c_int) = (0, 0);

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, LazyLock};
+use std::thread::{self, ThreadId};
 
 use parking_lot::Mutex;
 use tutti::raw::{Context, Team};
@@ -48,6 +49,8 @@ pub struct Shared {
     /// be in a user's operation that needs a lock of the deleting thread's, such as Python's.
     pub retired: Vec<Team>,
     pub summary: Summary,
+    /// The communicators that are being freed, each with the thread that frees it.
+    freeing: Vec<(usize, ThreadId)>,
     keyval: Option<Keyval<Comm, Attribute>>,
     /// Spawned processes print no summary.
     is_spawned: bool,
@@ -110,23 +113,51 @@ impl Front {
         self.communicators.get(self.mpi.handle(word))
     }
 
-    /// The state of `comm`. If that is invalid, the host tells an error handler.
+    /// The state of `comm`, unless it is being freed. If it is invalid, the host tells an error handler.
     #[inline(always)]
-    pub fn communicator(&self, comm: Comm) -> Result<&Communicator, Code> {
-        self.communicators.get(comm.handle()).map_or_else(|| self.find(comm), Ok)
+    pub fn communicator(&self, comm: Comm) -> Result<Option<&Communicator>, Code> {
+        self.communicators.get(comm.handle()).map_or_else(|| self.find(comm), |found| Ok(Some(found)))
     }
 
     #[cold]
-    fn find(&self, comm: Comm) -> Result<&Communicator, Code> {
-        self.communicators.fill(comm, || {
+    fn find(&self, comm: Comm) -> Result<Option<&Communicator>, Code> {
+        if self.shared.lock().freeing.contains(&(comm.handle(), thread::current().id())) {
+            return Ok(None);
+        }
+        let make = || {
             let communicator = Arc::new(Communicator::new(self.mpi, comm)?);
-            let keyval = match &mut self.shared.lock().keyval {
-                Some(keyval) => *keyval,
-                none => *none.insert(Keyval::of_communicators(self.mpi)?),
-            };
-            keyval.set(comm, Arc::new(Attribute(communicator.clone())))?;
+            // The world is never freed, and is served until `MPI_Finalize` has run the program's last callback.
+            if comm != self.mpi.world() {
+                let keyval = match &mut self.shared.lock().keyval {
+                    Some(keyval) => *keyval,
+                    none => *none.insert(Keyval::of_communicators(self.mpi)?),
+                };
+                keyval.set(comm, Arc::new(Attribute(communicator.clone())))?;
+            }
             Ok(communicator)
-        })
+        };
+        self.communicators.fill(comm, make).map(Some)
+    }
+
+    /// Runs the host's `MPI_Comm_free` on the communicator `handle`. The program's delete callbacks may call
+    /// collectives on it before or after the front's own has run, so the host gets all of those.
+    pub fn free(&self, handle: usize, free_on_host: impl FnOnce() -> i32) -> i32 {
+        struct Freeing<'a>(&'a Front, (usize, ThreadId));
+        impl Drop for Freeing<'_> {
+            fn drop(&mut self) {
+                self.0.shared.lock().freeing.retain(|entry| *entry != self.1);
+            }
+        }
+        let freeing = Freeing(self, (handle, thread::current().id()));
+        self.shared.lock().freeing.push(freeing.1);
+        self.communicators.evict(handle);
+        free_on_host()
+    }
+
+    /// Whose error handler hears of a failure on the communicator with this serial number: the world's once it is freed.
+    pub fn comm_for_errors(&self, serial: u64) -> Comm {
+        let live = self.communicators.values().into_iter().find(|communicator| communicator.serial == serial);
+        live.map_or(self.mpi.world(), |communicator| communicator.comm)
     }
 
     #[allow(unsafe_code)]
@@ -145,12 +176,26 @@ impl Front {
         shared.retired.extend(served.and_then(|served| served.nonblocking));
     }
 
-    /// Follows a successful `MPI_Init` or `MPI_Session_init`.
-    pub fn after_init(&self, model: Model) {
-        self.is_finalizing.store(false, Relaxed);
+    /// Runs the host's `MPI_Init` or `MPI_Session_init`.
+    pub fn init(&self, model: Model, init_host: impl FnOnce() -> i32) -> i32 {
+        // A Session counts from now, so that another thread's end of the last one does not shut the front down.
         if model == Model::Session {
-            return self.shared.lock().sessions += 1;
+            let mut shared = self.shared.lock();
+            shared.sessions += 1;
+            if shared.is_single_threaded {
+                crate::hook::confine();
+            }
         }
+        let code = init_host();
+        match (model, code) {
+            (Model::World, 0) => self.join_world(),
+            (Model::World, _) | (Model::Session, 0) => {}
+            (Model::Session, _) => self.shared.lock().sessions -= 1,
+        }
+        code
+    }
+
+    fn join_world(&self) {
         let world = self.mpi.world();
         // Ranks that set up after different numbers of calls would hang, so all follow the least.
         let mut setup_after = self.setup_after.load(Relaxed);
@@ -168,24 +213,21 @@ impl Front {
     /// Runs the host's `MPI_Finalize` or `MPI_Session_finalize`. Calls are served until that returns, since the
     /// program's callbacks may make some.
     pub fn finalize(&self, model: Model, finalize_host: impl FnOnce() -> i32) -> i32 {
-        let is_last = {
-            let shared = self.shared.lock();
-            usize::from(shared.has_world) + shared.sessions <= 1
-        };
-        self.is_finalizing.store(is_last || model == Model::World, Relaxed);
+        let instances = |shared: &Shared| usize::from(shared.has_world) + shared.sessions;
+        self.is_finalizing.store(model == Model::World || instances(&self.shared.lock()) <= 1, Relaxed);
         let code = finalize_host();
-        if code == 0 {
-            let mut shared = self.shared.lock();
-            match model {
-                Model::World => shared.has_world = false,
-                Model::Session => shared.sessions = shared.sessions.saturating_sub(1),
-            }
+        let mut shared = self.shared.lock();
+        match model {
+            _ if code != 0 => {}
+            Model::World => shared.has_world = false,
+            Model::Session => shared.sessions = shared.sessions.saturating_sub(1),
         }
-        if code == 0 && is_last {
+        let is_last = code == 0 && instances(&shared) == 0;
+        drop(shared);
+        if is_last {
             self.shut_down();
-        } else {
-            self.is_finalizing.store(false, Relaxed);
         }
+        self.is_finalizing.store(false, Relaxed);
         code
     }
 
@@ -193,12 +235,13 @@ impl Front {
     fn shut_down(&self) {
         self.communicators.values().iter().for_each(|communicator| self.forget(communicator));
         self.datatypes.reset();
-        crate::hook::reset();
-        crate::persistent::reset();
         let Shared { context, summary, is_spawned, .. } = std::mem::take(&mut *self.shared.lock());
         if !is_spawned && self.config.core().flag(&MPI_SUMMARY) {
             summary.print();
         }
+        // The host is gone, so a request that the program never waited for must end without a word to it.
+        let _operations = crate::nonblocking::reset();
         context.into_iter().for_each(Context::destroy);
+        crate::hook::reset();
     }
 }

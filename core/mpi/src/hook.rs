@@ -1,8 +1,9 @@
 //! Advances non-blocking and persistent collectives from the host's progress engine, during any MPI call.
 
 use std::ffi::c_int;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::thread::{self, ThreadId};
 
 use parking_lot::Mutex;
 use tutti::raw::{Context, Request};
@@ -16,8 +17,14 @@ static STATE: AtomicUsize = AtomicUsize::new(0);
 const IS_HOOKED: usize = 1;
 const ONE_REQUEST: usize = 2;
 
-/// The context that the hook advances.
-static CONTEXT: Mutex<Option<Context>> = Mutex::new(None);
+/// The context that the hook advances, and the thread that installed the hook.
+static CONTEXT: Mutex<Option<(Context, ThreadId)>> = Mutex::new(None);
+static IS_CONFINED: AtomicBool = AtomicBool::new(false);
+
+/// Keeps other threads from advancing a context that takes no locks. A new Session may let them into the host.
+pub fn confine() {
+    IS_CONFINED.store(true, Release);
+}
 
 /// Posts a request, whose callback must call [`note_end`].
 pub fn post(mpi: &Mpi, context: Context, request: &Request) -> Outcome {
@@ -25,7 +32,7 @@ pub fn post(mpi: &Mpi, context: Context, request: &Request) -> Outcome {
     request.post().inspect_err(|_| note_end())?;
     let state = STATE.load(Acquire);
     if state >= ONE_REQUEST && state & IS_HOOKED == 0 && STATE.fetch_or(IS_HOOKED, AcqRel) & IS_HOOKED == 0 {
-        *CONTEXT.lock() = Some(context);
+        *CONTEXT.lock() = Some((context, thread::current().id()));
         let is_permanent = matches!(mpi.progress_hook(), Some(ProgressHook::Permanent));
         mpi.add_progress_hook(if is_permanent { poll_permanently } else { poll_until_done })?;
     }
@@ -42,7 +49,9 @@ fn advance() -> Activity {
         return Activity::Idle;
     }
     let context = *CONTEXT.lock();
-    context.map_or(Activity::Idle, Context::advance)
+    let is_allowed =
+        |&(_, owner): &(Context, ThreadId)| !IS_CONFINED.load(Acquire) || owner == thread::current().id();
+    context.filter(is_allowed).map_or(Activity::Idle, |(context, _)| context.advance())
 }
 
 extern "C" fn poll_permanently() -> c_int {
@@ -57,5 +66,6 @@ extern "C" fn poll_until_done() -> c_int {
 /// Follows the host's finalisation, which drops its hooks.
 pub fn reset() {
     STATE.store(0, Release);
+    IS_CONFINED.store(false, Release);
     *CONTEXT.lock() = None;
 }

@@ -30,7 +30,6 @@ mod nonblocking;
 mod outcome;
 #[allow(unsafe_code)]
 mod pack;
-mod persistent;
 #[allow(unsafe_code)]
 mod reducer;
 mod serve;

@@ -1,45 +1,151 @@
-//! Non-blocking collectives. The program holds a generalized request, which the collective's end completes.
+//! Non-blocking and persistent collectives.
+//!
+//! The program's request is a receive from this process, which the collective's end satisfies. Every call that
+//! tests or waits then works unchanged. A generalized request would do worse: it cannot be started again, and its
+//! errors go to the handler of another communicator.
 
-use std::ptr;
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
-use tutti::raw::{Callback, Options, Request};
-use tutti_libmpi::{Completer, Mpi};
+use parking_lot::Mutex;
+use slab::Slab;
+use tutti::raw::{Callback, Context, Options, Request, Team};
+use tutti_libmpi::OwnedComm;
 
 use crate::arguments::Arguments;
 use crate::call::Call;
-use crate::communicator::Served;
+use crate::communicator::Communicator;
+use crate::front::Front;
 use crate::indirect::Staging;
-use crate::outcome::{Outcome, Reason};
+use crate::outcome::Outcome;
 use crate::{hook, indirect};
 
-struct InFlight {
-    mpi: &'static Mpi,
+struct Operation {
+    front: &'static Front,
+    context: Context,
     request: &'static Request,
     staging: Staging,
-    completer: Completer,
+    /// The serial number of its communicator, which may be freed before the operation ends.
+    communicator: u64,
+    is_persistent: bool,
 }
 
-pub fn start(mpi: &'static Mpi, served: &Served, call: &Call<'_>, arguments: Arguments<'_>) -> Outcome {
-    let handle = arguments.request()?;
-    let team = served.nonblocking.as_ref().ok_or(Reason::NonBlocking)?;
-    let mut slot = Box::new(None::<InFlight>);
-    let callback = Some(Callback { function: complete, data: (&raw mut *slot).expose_provenance() });
-    let (request, staging) = indirect::init(team, call, &Options { callback, ..Options::default() })?;
+/// The operations that exist, by the tag of their receives.
+static OPERATIONS: Mutex<Slab<Option<Arc<Operation>>>> = Mutex::new(Slab::new());
+/// The tag of each persistent one, by the program's handle.
+static PERSISTENT: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
+/// Spares the persistent sends and receives of other programs a look at that map.
+static HAS_PERSISTENT: AtomicBool = AtomicBool::new(false);
+/// The communicator of the receives. Only a process that has called `MPI_Init` gets here, and it can do so only once.
+static SIGNALS: OnceLock<OwnedComm> = OnceLock::new();
+
+/// Starts a non-blocking collective, or inits a persistent one.
+pub fn begin(
+    front: &'static Front,
+    communicator: &Communicator,
+    team: &Team,
+    call: &Call<'_>,
+    arguments: Arguments<'_>,
+    is_persistent: bool,
+) -> Outcome {
+    let address = arguments.request()?;
+    let signals = match SIGNALS.get() {
+        Some(signals) => signals,
+        None => front.mpi.copy_of_self().map(|copy| SIGNALS.get_or_init(|| copy))?,
+    };
+    let tag = OPERATIONS.lock().insert(None);
+    let forget_tag = || drop(OPERATIONS.lock().remove(tag));
+    let callback = Some(Callback { function: complete, data: tag });
+    let options = Options { persistent: is_persistent, callback, ..Options::default() };
+    let (request, staging) = indirect::init(team, call, &options).inspect_err(|_| forget_tag())?;
     // SAFETY: the program passed the address of its request.
-    let completer = unsafe { Completer::start(mpi, handle) }.inspect_err(|_| _ = request.finalize())?;
-    staging.load();
-    *slot = Some(InFlight { mpi, request, staging, completer });
-    // The callback owns it from here on.
-    _ = Box::into_raw(slot);
-    hook::post(mpi, team.context(), request)
+    let handle = unsafe { front.mpi.expect_signal(signals, tag as c_int, is_persistent, address) };
+    let handle = handle.inspect_err(|_| {
+        _ = request.finalize();
+        forget_tag();
+    })?;
+    let context = team.context();
+    let operation = Arc::new(Operation {
+        front,
+        context,
+        request,
+        staging,
+        communicator: communicator.serial,
+        is_persistent,
+    });
+    OPERATIONS.lock()[tag] = Some(operation.clone());
+    if is_persistent {
+        PERSISTENT.lock().insert(handle, tag);
+        HAS_PERSISTENT.store(true, Relaxed);
+    } else {
+        operation.start(tag);
+    }
+    Ok(())
 }
 
-extern "C" fn complete(data: usize, _: i32) {
-    // SAFETY: `start` gave up this box, and the runtime calls back once.
-    let slot = unsafe { Box::from_raw(ptr::with_exposed_provenance_mut::<Option<InFlight>>(data)) };
-    let Some(InFlight { mpi, request, staging, completer }) = *slot else { return };
-    let outcome = request.wait().map_err(Into::into).and_then(|()| staging.deliver());
-    _ = request.finalize();
+fn find(tag: usize) -> Option<Arc<Operation>> {
+    OPERATIONS.lock().get(tag)?.clone()
+}
+
+impl Operation {
+    fn start(&self, tag: usize) {
+        self.staging.load();
+        if let Err(failure) = hook::post(self.front.mpi, self.context, self.request) {
+            self.end(tag, Err(failure));
+        }
+    }
+
+    fn end(&self, tag: usize, outcome: Outcome) {
+        if let Err(failure) = &outcome {
+            failure.report(self.front.mpi, self.front.comm_for_errors(self.communicator));
+        }
+        SIGNALS.get().inspect(|signals| self.front.mpi.signal(signals, tag as c_int, outcome.is_ok()));
+    }
+}
+
+extern "C" fn complete(tag: usize, _: i32) {
     hook::note_end();
-    completer.complete(outcome.map_or_else(|failure| failure.code(mpi), |()| 0));
+    let Some(operation) = find(tag) else { return };
+    let outcome = operation.request.wait().map_err(Into::into).and_then(|()| operation.staging.deliver());
+    // Once the program sees the end it may finalize MPI, and with it the request.
+    if !operation.is_persistent {
+        _ = operation.request.finalize();
+    }
+    operation.end(tag, outcome);
+    if !operation.is_persistent {
+        OPERATIONS.lock().try_remove(tag);
+    }
+}
+
+/// Whether any request of the program's could be a persistent collective of Tutti's.
+#[inline(always)]
+pub fn has_persistent() -> bool {
+    HAS_PERSISTENT.load(Relaxed)
+}
+
+/// Follows the host's start of the request `handle`.
+pub fn start(handle: usize) {
+    let tag = PERSISTENT.lock().get(&handle).copied();
+    if let Some((tag, operation)) = tag.and_then(|tag| Some((tag, find(tag)?))) {
+        operation.start(tag);
+    }
+}
+
+/// Precedes the host's release of the request `handle`.
+pub fn free(handle: usize) {
+    let Some(tag) = PERSISTENT.lock().remove(&handle) else { return };
+    // MPI forbids freeing a running collective. If a program does, the operation keeps its tag and its scratch.
+    if find(tag).is_some_and(|operation| operation.request.finalize().is_ok()) {
+        OPERATIONS.lock().remove(tag);
+    }
+}
+
+/// Follows the host's finalisation. What it gives must outlive the requests that are still running.
+pub fn reset() -> impl Sized {
+    HAS_PERSISTENT.store(false, Relaxed);
+    PERSISTENT.lock().clear();
+    std::mem::take(&mut *OPERATIONS.lock())
 }

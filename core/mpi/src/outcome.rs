@@ -1,9 +1,14 @@
 //! Why a call was not served, or did not succeed.
 
 use std::ffi::c_int;
+use std::sync::Once;
+use std::time::Duration;
 
 use tutti_component::{Error, Status};
-use tutti_libmpi::{Code, Mpi};
+use tutti_libmpi::{Code, Comm, Mpi};
+
+/// How long a launcher gets to end a job that has lost a rank. Open MPI's takes a second.
+const LAUNCHER_TIME: Duration = Duration::from_secs(3);
 
 /// Why a call is left to the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::FromRepr)]
@@ -25,6 +30,8 @@ pub enum Reason {
     GpuRuntime,
     #[strum(to_string = "the communicator is revoked")]
     Revoked,
+    #[strum(to_string = "the job uses the MPI's fault tolerance, which Tutti cannot follow")]
+    FaultTolerance,
     #[strum(to_string = "set-up failed")]
     SetupFailed,
     #[strum(to_string = "an argument is invalid")]
@@ -75,15 +82,25 @@ impl From<Error> for Unserved {
 }
 
 impl Unserved {
-    /// The error code of a call that has failed.
+    /// Passes a failure to the error handler of `comm`, unless the host has, and gives its code.
     #[cold]
-    pub fn code(&self, mpi: &Mpi) -> c_int {
-        match self {
-            Self::Reported(code) => code.0,
-            Self::Failed(error) => mpi.error_code(&format!("tutti: {error}")),
+    pub fn report(&self, mpi: &Mpi, comm: Comm) -> c_int {
+        static WAITED: Once = Once::new();
+        let code = match self {
+            Self::Reported(code) => return code.0,
+            Self::Failed(error) => {
+                // When a peer has died or called `MPI_Abort`, its launcher is about to end the job with that rank's
+                // status. An error handler that aborted first would replace the status with its own.
+                if error.status() == Status::Failed {
+                    WAITED.call_once(|| std::thread::sleep(LAUNCHER_TIME));
+                }
+                mpi.error_code(&format!("tutti: {error}"))
+            }
             Self::Truncated => mpi.constants.err_truncate,
             Self::Left(_) => mpi.constants.err_other,
-        }
+        };
+        mpi.raise(comm, code);
+        code
     }
 
     /// What becomes of a call that the runtime would not init. Components decline alike on all ranks.

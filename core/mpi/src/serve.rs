@@ -2,12 +2,10 @@
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Once;
-use std::time::Duration;
 
 use tutti::log::COLL_TRACE;
 use tutti::raw::{Options, Request};
-use tutti_component::{Error, Result, Status, error};
+use tutti_component::{Result, Status, error};
 use tutti_libmpi::Progress;
 
 use crate::arguments::{Arguments, Collective};
@@ -16,15 +14,12 @@ use crate::communicator::{Communicator, Served};
 use crate::describe::Description;
 use crate::front::Front;
 use crate::outcome::{Outcome, Reason, Unserved};
-use crate::{indirect, nonblocking, persistent, setup};
+use crate::{indirect, nonblocking, setup};
 
 /// Polls of a waiting call for each turn that the host gets.
 const POLLS_PER_TURN: u32 = 8;
 /// Polls before the host's first turn in a call between hosts, whose stages are mostly over by then.
 const POLLS_BEFORE_TURNS: u32 = 256;
-
-/// How long a launcher gets to end a job that has lost a rank. Open MPI's takes a second.
-const LAUNCHER_TIME: Duration = Duration::from_secs(3);
 
 /// Whether a call waits for its collective.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,10 +47,9 @@ fn served_by(
         Some(&Err(reason)) => Err(reason),
         None if mode != Mode::Blocking => Err(Reason::NotSetUp),
         None => Ok(None),
-        Some(Ok(served)) if mode == Mode::Nonblocking && served.nonblocking.is_none() => {
+        Some(Ok(served)) if mode != Mode::Blocking && served.nonblocking.is_none() => {
             Err(Reason::NonBlocking)
         }
-        Some(Ok(served)) if mode == Mode::Persistent && !served.serves_persistent => Err(Reason::NonBlocking),
         Some(Ok(Served { fabric: Some(_), .. })) if !tutti_tl_mpi::has_stages(collective.kind()) => {
             Err(Reason::BetweenHosts)
         }
@@ -72,18 +66,12 @@ pub fn serve(
     arguments: Arguments<'_>,
 ) -> Option<c_int> {
     let communicator = match front.communicator(arguments.comm()?) {
-        Ok(communicator) => communicator,
+        Ok(communicator) => communicator?,
         Err(code) => return Some(code.0),
     };
     let outcome = match served_by(communicator, collective, mode) {
         Err(reason) => Err(reason.into()),
-        Ok(served) => {
-            let attempt = AssertUnwindSafe(
-                #[inline(always)]
-                || attempt(front, communicator, served, collective, mode, arguments),
-            );
-            catch_unwind(attempt).unwrap_or_else(|_| Err(error!(Failed, "stopped by the panic above").into()))
-        }
+        Ok(served) => attempt(front, communicator, served, collective, mode, arguments),
     };
     match outcome {
         Ok(()) => {
@@ -97,7 +85,11 @@ pub fn serve(
             }
             None
         }
-        Err(failure) => Some(raise(front, communicator, failure)),
+        Err(Unserved::Reported(code)) => Some(code.0),
+        Err(failure) => {
+            communicator.served.add(1);
+            Some(failure.report(front.mpi, communicator.comm))
+        }
     }
 }
 
@@ -114,18 +106,23 @@ fn attempt(
     let reducer = (mode == Mode::Blocking).then_some(&*communicator.reducer);
     let call =
         Description { arguments, datatypes: &front.datatypes, comm, rank, size, reducer }.call(collective)?;
-    let served = match served {
-        Some(served) => served,
-        None => setup::count(front, communicator, call.bytes)?,
-    };
-    if served.fabric.is_some() && !tutti_tl_mpi::gains_from_stages(call.kind, call.bytes, &call.datatype) {
-        return Err(Reason::BetweenHosts.into());
-    }
-    match mode {
-        Mode::Blocking => run(front, served, &call),
-        Mode::Nonblocking => nonblocking::start(front.mpi, served, &call, arguments),
-        Mode::Persistent => persistent::init(front.mpi, served, &call, arguments),
-    }
+    // An error handler's exception cannot pass through this, so it starts only once the host has checked the arguments.
+    let outcome = catch_unwind(AssertUnwindSafe(
+        #[inline(always)]
+        || {
+            let served = served.map_or_else(|| setup::count(front, communicator, call.bytes), Ok)?;
+            if served.fabric.is_some()
+                && !tutti_tl_mpi::gains_from_stages(call.kind, call.bytes, &call.datatype)
+            {
+                return Err(Reason::BetweenHosts.into());
+            } else if mode == Mode::Blocking {
+                return run(front, served, &call);
+            }
+            let team = served.nonblocking.as_ref().ok_or(Reason::NonBlocking)?;
+            nonblocking::begin(front, communicator, team, &call, arguments, mode == Mode::Persistent)
+        },
+    ));
+    outcome.unwrap_or_else(|_| Err(error!(Failed, "stopped by the panic above").into()))
 }
 
 #[inline(always)]
@@ -189,27 +186,4 @@ fn trace_left(communicator: &Communicator, collective: Collective, mode: Mode, r
         let size = communicator.size;
         tracing::info!(target: COLL_TRACE, "left {prefix}{collective}{suffix} on {size} ranks to the MPI: {reason}");
     }
-}
-
-/// When a peer has died or called `MPI_Abort`, its launcher is about to end the job with that rank's status.
-/// An error handler that aborted first would replace the status with its own.
-fn wait_for_launcher(error: &Error) {
-    static ONCE: Once = Once::new();
-    if error.status() == Status::Failed {
-        ONCE.call_once(|| std::thread::sleep(LAUNCHER_TIME));
-    }
-}
-
-/// Passes a failure to the communicator's error handler, and gives its code.
-#[cold]
-fn raise(front: &Front, communicator: &Communicator, failure: Unserved) -> c_int {
-    let code = failure.code(front.mpi);
-    match failure {
-        Unserved::Reported(_) => return code,
-        Unserved::Failed(error) => wait_for_launcher(&error),
-        _ => {}
-    }
-    communicator.served.add(1);
-    front.mpi.raise(communicator.comm, code);
-    code
 }

@@ -7,7 +7,7 @@ use std::thread;
 use tutti::raw::{Context, Library, Oob, Team, Threading};
 use tutti::registry::{self, Entry};
 use tutti_component::{Error, Kind, Rank, Result, error};
-use tutti_libmpi::{Allgather, Comm, Mpi, loader};
+use tutti_libmpi::{Comm, Mpi, loader};
 use tutti_tl_mpi::Fabric;
 
 use crate::communicator::{Communicator, Served};
@@ -30,7 +30,7 @@ const HAS_GPU: u8 = 2;
 const HAS_FAILED: u8 = 4;
 const HAS_NO_FABRIC: u8 = 8;
 const HAS_NO_HOOK: u8 = 16;
-const HAS_NO_WORLD: u8 = 32;
+const IS_FAULT_TOLERANT: u8 = 32;
 
 /// Counts a valid blocking call of `bytes` bytes, and sets the communicator up if it is time.
 #[cold]
@@ -59,7 +59,7 @@ pub fn count<'a>(front: &Front, communicator: &'a Communicator, bytes: usize) ->
 }
 
 fn set_up(front: &Front, communicator: &Communicator) -> Result<Result<Served, Reason>> {
-    // Open MPI never completes a non-blocking allgather on a revoked communicator.
+    // The host is to report that for the program's own call.
     if front.mpi.is_revoked(communicator.comm) {
         return Ok(Err(Reason::Revoked));
     }
@@ -73,12 +73,13 @@ fn set_up(front: &Front, communicator: &Communicator) -> Result<Result<Served, R
         (HAS_GPU, has_gpu),
         (HAS_FAILED, matches!(context, Some(Err(_)))),
         (HAS_NO_FABRIC, !Fabric::has_room()),
-        (HAS_NO_HOOK, front.mpi.progress_hook().is_none()),
-        (HAS_NO_WORLD, !front.shared.lock().has_world),
+        (HAS_NO_HOOK, front.mpi.progress_hook().is_none() || !front.shared.lock().has_world),
+        (IS_FAULT_TOLERANT, front.mpi.is_fault_tolerant()),
     ];
     let objections = channel.vote(objections.iter().filter(|(_, holds)| *holds).map(|(bit, _)| bit).sum())?;
     let context = match context {
         _ if objections & HAS_GPU != 0 => return Ok(Err(Reason::GpuRuntime)),
+        _ if objections & IS_FAULT_TOLERANT != 0 => return Ok(Err(Reason::FaultTolerance)),
         Some(Err(error)) => return Err(error),
         _ if objections & HAS_FAILED != 0 => return Err(failed_elsewhere()),
         Some(Ok(context)) if objections & IS_BUSY == 0 => context,
@@ -86,15 +87,20 @@ fn set_up(front: &Front, communicator: &Communicator) -> Result<Result<Served, R
     };
 
     let mut pending = Team::from_oob(context, Box::new(Channel::new(front.mpi, communicator)));
-    let team = wait_for(|| pending.poll());
+    let team = loop {
+        match pending.poll() {
+            Poll::Ready(outcome) => break outcome,
+            // Nothing is known yet of how many ranks share this core.
+            Poll::Pending => thread::yield_now(),
+        }
+    };
     let team = channel.agree(team, |team| _ = team.destroy())?;
     team.make_home()?;
     let shape = team.shape()?;
     let serves_nonblocking = objections & HAS_NO_HOOK == 0 && shape.nodes == 1;
-    let serves_persistent = serves_nonblocking && objections & HAS_NO_WORLD == 0;
     let nonblocking =
         serves_nonblocking.then(|| team.subset(&Vec::from_iter(0..team.size()), 0)).transpose()?;
-    let mut served = Served { team, fabric: None, nonblocking, serves_persistent };
+    let mut served = Served { team, fabric: None, nonblocking };
     if shape.nodes == 1 || !team.transports()?.iter().any(|tl| tl.manifest.name == tutti_tl_mpi::NAME) {
         return Ok(Ok(served));
     }
@@ -170,35 +176,25 @@ fn open(front: &Front, is_single_threaded: bool) -> Result<Context> {
     Context::create(&library, config.clone(), None)
 }
 
-/// Polls until ready. Nothing is known yet of how many ranks share this core, so it always yields.
-fn wait_for<T>(mut poll: impl FnMut() -> Poll<T>) -> T {
-    loop {
-        match poll() {
-            Poll::Ready(outcome) => return outcome,
-            Poll::Pending => thread::yield_now(),
-        }
-    }
-}
-
 /// Allgathers on the program's own communicator, which is the only thing that all of its ranks share.
+///
+/// They block. A non-blocking one could be matched with a non-blocking call of the program's, or of `MPI_Comm_idup`.
 struct Channel {
     mpi: &'static Mpi,
     comm: Comm,
     rank: Rank,
     size: Rank,
-    running: Option<Allgather>,
+    gathered: Option<Vec<u8>>,
 }
 
 impl Channel {
     fn new(mpi: &'static Mpi, &Communicator { comm, rank, size, .. }: &Communicator) -> Self {
-        Self { mpi, comm, rank, size, running: None }
+        Self { mpi, comm, rank, size, gathered: None }
     }
 
     /// The bitwise or of all ranks' `bits`.
     fn vote(&mut self, bits: u8) -> Result<u8> {
-        self.start(vec![bits])?;
-        let all = wait_for(|| self.poll().transpose().map_or(Poll::Pending, Poll::Ready))?;
-        Ok(all.into_iter().fold(0, |all, bits| all | bits))
+        Ok(self.mpi.allgather(self.comm, &[bits])?.into_iter().fold(0, |all, bits| all | bits))
     }
 
     /// Fails on every rank if `outcome` is a failure on any, and then has `undo` release what was made here.
@@ -223,11 +219,11 @@ impl Oob for Channel {
     }
 
     fn start(&mut self, contribution: Vec<u8>) -> Result<()> {
-        self.running = Some(Allgather::start(self.mpi, self.comm, contribution)?);
+        self.gathered = Some(self.mpi.allgather(self.comm, &contribution)?);
         Ok(())
     }
 
     fn poll(&mut self) -> Result<Option<Vec<u8>>> {
-        self.running.as_mut().map_or(Ok(None), Allgather::test)
+        Ok(self.gathered.take())
     }
 }

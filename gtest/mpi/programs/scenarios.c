@@ -269,6 +269,57 @@ static int mismatch(void) {
     return 1;
 }
 
+/* The program outlives the failure, although every other communicator's errors are fatal. */
+static int nonblocking_mismatch(void) {
+    int values[2] = {0};
+    MPI_Errhandler errhandler;
+    MPI_Request request;
+    MPI_Comm comm;
+    MPI_Comm_dup(WORLD, &comm);
+    MPI_Comm_create_errhandler(handler, &errhandler);
+    MPI_Comm_set_errhandler(comm, errhandler);
+    MPI_Barrier(comm);
+    MPI_Iallreduce(MPI_IN_PLACE, values, 1 + rank % 2, MPI_INT, MPI_SUM, comm, &request);
+    CHECK(MPI_Wait(&request, MPI_STATUS_IGNORE) != MPI_SUCCESS && handled);
+    return 2;
+}
+
+static int on_free(MPI_Comm comm, __attribute__((unused)) int key, __attribute__((unused)) void *value,
+                   __attribute__((unused)) void *state) {
+    count_members(comm);
+    return MPI_SUCCESS;
+}
+
+/* A delete callback's collective must leave nothing behind for the next communicator with that handle. */
+static int freeing(void) {
+    int key;
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_free, &key, NULL);
+    for (int i = 0; i < 4; i++) {
+        MPI_Comm comm;
+        int first = rank;
+        MPI_Comm_split(WORLD, 0, i % 2 ? -rank : rank, &comm);
+        /* The ranks differ in whose attribute is deleted first, theirs or the front's. */
+        if (rank % 2) MPI_Comm_set_attr(comm, key, NULL);
+        MPI_Bcast(&first, 1, MPI_INT, 0, comm);
+        CHECK(first == (i % 2 ? size - 1 : 0));
+        if (rank % 2 == 0) MPI_Comm_set_attr(comm, key, NULL);
+        MPI_Comm_free(&comm);
+    }
+    return 4;
+}
+
+/* The MPI is running collectives of its own on the communicator while that is set up. */
+static int idup(void) {
+    MPI_Comm copy;
+    MPI_Request request;
+    MPI_Comm_idup(WORLD, &copy, &request);
+    MPI_Barrier(WORLD);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    count_members(copy);
+    MPI_Comm_free(&copy);
+    return 2;
+}
+
 static int aborted(void) {
     count_members(WORLD);
     if (rank == 1) MPI_Abort(WORLD, 42);
@@ -317,7 +368,8 @@ int main(int argc, char **argv) {
 #define S(name) {#name, name}
     const struct { const char *name; int (*run)(void); } scenarios[] = {
         S(nothing), S(one_sum), S(progress), S(nonblocking), S(persistent), S(communicators), S(lazy), S(threads), S(spawn),
-        S(callback), S(file), S(invalid), S(sloppy), S(mismatch), S(aborted), S(huge)};
+        S(callback), S(file), S(invalid), S(sloppy), S(mismatch), S(nonblocking_mismatch), S(freeing), S(idup),
+        S(aborted), S(huge)};
     if (!strcmp(argv[1], "sessions")) return sessions();
     int wanted = strcmp(argv[1], "threads") ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE, provided;
     MPI_Init_thread(&argc, &argv, wanted, &provided);

@@ -69,7 +69,7 @@ fn mpi4py(host: &Host) {
 }
 
 fn programs_keep_working(host: &Host) {
-    for name in ["progress", "callback", "invalid", "sloppy", "threads"] {
+    for name in ["progress", "callback", "freeing", "idup", "invalid", "sloppy", "threads"] {
         run_served(&mut scenario(host, 3, &[EAGER], name));
     }
     run_served(scenario(host, 2, &[EAGER], "file").arg(scratch(&format!("file-{:?}", host.kind))));
@@ -107,9 +107,12 @@ fn nonblocking_calls_are_left(host: &Host) {
 }
 
 fn a_failure_reaches_the_error_handler(host: &Host) {
-    let log = run(&mut scenario(host, 2, &[], "mismatch"));
-    let diagnoses = log.lines().filter(|line| line.starts_with("handler: ") && line.contains("mismatched"));
-    assert_eq!(diagnoses.count(), 2, "{log}");
+    for name in ["mismatch"].into_iter().chain(host.has_hook().then_some("nonblocking_mismatch")) {
+        let log = run(&mut scenario(host, 2, &[EAGER], name));
+        let diagnoses =
+            log.lines().filter(|line| line.starts_with("handler: ") && line.contains("mismatched"));
+        assert_eq!(diagnoses.count(), 2, "{log}");
+    }
 }
 
 fn an_abort_keeps_its_status(host: &Host) {
@@ -195,6 +198,13 @@ fn the_summary_names_the_cause_when_nothing_was_served() {
         assert!(served(&log) == 0 && log.contains(cause), "{log}");
     }
     assert!(!run(&mut scenario(&host, 2, &["UCC_MPI_SUMMARY=n"], "one_sum")).contains("tutti"));
+}
+
+#[test]
+fn a_fault_tolerant_job_is_left_to_the_mpi() {
+    let Some(host) = Host::find(Kind::OpenMpi) else { return };
+    let log = run(&mut scenario(&host, 2, &["OMPI_MCA_mpi_ft_enable=1"], "one_sum"));
+    assert!(served(&log) == 0 && log.contains("fault tolerance"), "{log}");
 }
 
 #[test]
