@@ -63,9 +63,9 @@ fn switches(collective: CollType, shape: &TeamShape, capabilities: Capabilities)
         Scan | Exscan if is_pair => vec![(0, "linear")],
         // A chain does the least work in all, and its hops overlap once there are several segments.
         Scan | Exscan if is_crowded => vec![(0, "linear"), (128 * KIB / ranks, "ring")],
-        Scan | Exscan if ranks <= 4 => vec![(0, "linear"), (4 * SLOT, "ring")],
-        Scan | Exscan if !is_wide => vec![(0, "linear"), (KIB, "knomial"), (ranks * SLOT / 2, "ring")],
-        Scan | Exscan => vec![(0, "knomial"), (ranks * SLOT / 4, "ring")],
+        Scan | Exscan if ranks <= 4 => vec![(0, "linear"), (4 * SEGMENT, "ring")],
+        Scan | Exscan if !is_wide => vec![(0, "linear"), (KIB, "knomial"), (ranks * SEGMENT / 2, "ring")],
+        Scan | Exscan => vec![(0, "knomial"), (ranks * SEGMENT / 4, "ring")],
         Barrier if is_wide => vec![(0, "dissemination")],
         Barrier if ranks > 16 => vec![(0, "star")],
         Fanin | Fanout if is_wide => vec![(0, "knomial")],
