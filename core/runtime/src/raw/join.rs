@@ -25,7 +25,7 @@ use super::watching::{self, DOORS_BYTES, Doors, Watching};
 use super::{Context, mix};
 
 /// Changes whenever ranks of two builds could misread each other.
-const PROTOCOL: u64 = u64::from_be_bytes(*b"tutti\0\0\x01");
+const PROTOCOL: u64 = u64::from_be_bytes(*b"tutti\0\0\x02");
 const GREETING_BYTES: usize = 64;
 const MAX_CARD_BYTES: usize = 4 << 20;
 
