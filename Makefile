@@ -1,5 +1,7 @@
 # make                                  builds the library and the command
 # make test                             runs every test
+# make chaos [RUNS=1000] [SEED=0]       runs jobs amid seeded kills, resets, link flaps, stops and exits
+# make fuzz [SECONDS=600] [SEED=0]      fuzzes the handshake and the decoder of every frame, each for so long
 # make plugins                          builds every component as a plugin, in target/plugins
 # make install PREFIX=DIR [DESTDIR=DIR] installs them; FROM=DIR takes an existing build from there
 # make dist                             packs them as a tarball, and builds the wheel, in target/dist
@@ -37,7 +39,7 @@ define complete
 	"$$tree/bin/tutti" completions $1 >"$$tree/share/$2"
 endef
 
-.PHONY: build plugins test test-mpi-suites install bench bench-apps dist tarball wheel gpu-kit
+.PHONY: build plugins test chaos fuzz test-mpi-suites install bench bench-apps dist tarball wheel gpu-kit
 
 # Without the default features, the library and the command link only the host path, and the bundle the rest.
 build:
@@ -52,6 +54,14 @@ test:
 	for name in openmpi mpich intelmpi mpi4py; do tools/mpi-bench/fetch-peer $$name >/dev/null || test $$? = 3 || exit; done
 	plugins/pytorch/tests/fetch-torch >/dev/null || test $$? = 3
 	$(CARGO) test --workspace --locked --no-fail-fast
+
+chaos:
+	TUTTI_CHAOS_RUNS=$(or $(RUNS),1000) TUTTI_CHAOS_SEED=$(or $(SEED),0) \
+		$(CARGO) test --workspace --locked --test clients -- --exact faults::chaos --nocapture
+
+fuzz:
+	TUTTI_FUZZ_SECONDS=$(or $(SECONDS),600) TUTTI_FUZZ_SEED=$(or $(SEED),0) \
+		$(CARGO) test --workspace --locked --test fuzz -- --nocapture --test-threads 6
 
 install: $(if $(FROM),,build)
 	install -D "$$built/tutti" "$$tree/bin/tutti"

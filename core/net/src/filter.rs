@@ -1,6 +1,7 @@
 //! The user's choice of interfaces.
 
 use std::fmt;
+use std::path::Path;
 
 use tutti_component::{Setting, SettingType, Settings};
 
@@ -12,9 +13,18 @@ pub const IFACE: Setting = Setting::new(
     "Prefixes of the interfaces to use, best first: `ib,eth`. `=eth0` is an exact name, and `^docker` excludes.",
 );
 
-/// The default of [`IFACE`].
-pub const NCCL_SOCKET_IFNAME: Setting =
-    Setting::new("NCCL_SOCKET_IFNAME", SettingType::Text, "", "The default of `UCC_TL_TCP_IFACE`.").foreign();
+/// The last resort of [`IFACE`].
+pub const NCCL_SOCKET_IFNAME: Setting = Setting::new(
+    "NCCL_SOCKET_IFNAME",
+    SettingType::Text,
+    "",
+    "The default of `UCC_TL_TCP_IFACE` where `UCC_NET_DEVICES` chooses no interface.",
+)
+.foreign();
+
+/// The core's `NET_DEVICES`, which outranks NCCL's variable.
+pub const NET_DEVICES: Setting =
+    Setting::new("UCC_NET_DEVICES", SettingType::Text, "", "The default of `UCC_TL_TCP_IFACE`.").foreign();
 
 /// A list of interface names in NCCL's syntax. The default lets every interface pass.
 #[derive(Clone, Debug, Default)]
@@ -28,11 +38,32 @@ pub struct Filter {
 
 impl Filter {
     /// The filter that `tl/tcp`'s settings ask for.
-    pub fn from_settings(settings: &Settings) -> Self {
-        match settings.text(&IFACE) {
-            "" => Self::parse(NCCL_SOCKET_IFNAME.name, settings.text(&NCCL_SOCKET_IFNAME)),
-            text => Self::parse("UCC_TL_TCP_IFACE", text),
-        }
+    /// `usable` are the interfaces that have an address.
+    pub(crate) fn from_settings(settings: &Settings, usable: &[&str]) -> Self {
+        let filters = [
+            Self::parse("UCC_TL_TCP_IFACE", settings.text(&IFACE)),
+            Self::of_devices(settings.text(&NET_DEVICES), Path::new("/sys/class/infiniband"), usable),
+            Self::parse(NCCL_SOCKET_IFNAME.name, settings.text(&NCCL_SOCKET_IFNAME)),
+        ];
+        filters.into_iter().find(Self::is_given).unwrap_or_default()
+    }
+
+    /// Reads `UCC_NET_DEVICES`, whose names are exact. An RDMA device such as `mlx5_0:1` stands for its
+    /// interfaces, and for nothing if they have no address.
+    fn of_devices(value: &str, rdma_devices: &Path, usable: &[&str]) -> Self {
+        let listed = Self::parse(NET_DEVICES.name, value);
+        let interfaces = |name: &String| {
+            let device = rdma_devices.join(name.split(':').next().unwrap_or_default());
+            if usable.contains(&name.as_str()) || !name.contains(':') && !device.exists() {
+                return vec![name.clone()];
+            }
+            let entries = std::fs::read_dir(device.join("device/net")).into_iter().flatten().flatten();
+            let names = entries.map(|entry| entry.file_name().to_string_lossy().into_owned());
+            names.filter(|name| usable.contains(&name.as_str())).collect()
+        };
+        let is_all = listed.names.iter().any(|name| name == "all");
+        let names = listed.names.iter().filter(|_| !is_all).flat_map(interfaces).collect();
+        Self { names, is_exact: true, ..listed }
     }
 
     /// Reads the `value` of `variable`. A leading `^`, and a `=` after that, hold for the whole list.
@@ -90,12 +121,35 @@ mod tests {
     #[test]
     fn our_setting_outranks_that_of_nccl() {
         let given = |pairs: &[(&str, &str)]| {
-            Filter::from_settings(&pairs.iter().map(|&(name, value)| (name.into(), value.into())).collect())
+            let settings = pairs.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+            Filter::from_settings(&settings, &["eth1"])
         };
         assert_eq!(given(&[("NCCL_SOCKET_IFNAME", "ib")]).to_string(), "NCCL_SOCKET_IFNAME=ib");
         assert_eq!(
             given(&[("NCCL_SOCKET_IFNAME", "ib"), ("IFACE", "lo")]).to_string(),
             "UCC_TL_TCP_IFACE=lo"
         );
+        for (devices, chosen) in [
+            ("eth1", "UCC_NET_DEVICES=eth1"),
+            ("all", "NCCL_SOCKET_IFNAME=ib"),
+            ("none_9:1", "NCCL_SOCKET_IFNAME=ib"),
+        ] {
+            assert_eq!(
+                given(&[("NCCL_SOCKET_IFNAME", "ib"), ("UCC_NET_DEVICES", devices)]).to_string(),
+                chosen
+            );
+        }
+    }
+
+    #[test]
+    fn an_rdma_device_stands_for_its_interfaces() {
+        let sysfs = tempfile::tempdir().unwrap();
+        for path in ["mlx5_0/device/net/ib0", "mlx5_1/device/net/ib1"] {
+            std::fs::create_dir_all(sysfs.path().join(path)).unwrap();
+        }
+        let names = |value| Filter::of_devices(value, sysfs.path(), &["eth0", "ib0"]).names;
+        assert_eq!(names("mlx5_0:1,mlx5_1:1,eth0"), ["ib0", "eth0"]);
+        assert_eq!(names("mlx5_0"), ["ib0"]);
+        assert_eq!(names("mlx5_1:1"), [""; 0]);
     }
 }

@@ -1,13 +1,36 @@
-//! Which of this host's addresses to listen on, and in which order to try a peer's, and how to keep
-//! sockets from a forked child.
+//! The socket layer of the rendezvous, the watch, `tl/tcp` and the aggregator.
+//!
+//! [`Interfaces`] says where to listen and which routes lead to a peer. A [`Dial`] tries those routes
+//! and a [`Listener`] accepts, and the two authenticate each other with a [`Key`]. The [`Socket`] that
+//! results goes into a [`Stream`], which can resume on another after a reset, and [`Framed`] carries
+//! messages over that. Nothing here blocks, except [`wait`].
 
+mod descriptors;
+mod dial;
 mod filter;
 #[allow(unsafe_code)]
 mod fork;
+mod framed;
+pub mod handshake;
+mod listener;
 mod local;
+#[allow(unsafe_code)]
+mod process;
 mod route;
+#[allow(unsafe_code)]
+mod socket;
+mod stream;
+#[cfg(test)]
+mod tests;
 
-pub use filter::{Filter, IFACE, NCCL_SOCKET_IFNAME};
+pub use descriptors::{ensure_descriptors, occupy_stdio, spare_descriptors};
+pub use dial::{Dial, DialError, Dialed, Patience};
+pub use filter::{IFACE, NCCL_SOCKET_IFNAME, NET_DEVICES};
 pub use fork::Uninherited;
-pub use local::{LocalAddress, local_addresses};
-pub use route::routes;
+pub use framed::{Framed, decode};
+pub use handshake::{Key, Service};
+pub use listener::{Incoming, Listener};
+pub use process::{AtExit, at_exit, spawn_without_signals};
+pub use route::{Interfaces, PORT_RANGE, Route};
+pub use socket::{Address, Fault, Part, Socket, readable, wait};
+pub use stream::Stream;

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 use if_addrs::{IfAddr, Interface};
-use tutti_component::{Result, bail, error};
+use tutti_component::{Result, Settings, bail, error};
 
-use crate::Filter;
+use crate::filter::Filter;
 
 /// The most addresses that a context offers. Each costs a descriptor, and its peers a try.
 const MAX_ADDRESSES: usize = 8;
@@ -16,7 +16,7 @@ const GUEST_BRIDGES: [&str; 6] = ["docker", "br-", "virbr", "lxcbr", "lxdbr", "p
 
 /// One address of one interface.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct LocalAddress {
+pub(crate) struct LocalAddress {
     /// The interface's name.
     pub interface: String,
     /// The address.
@@ -73,12 +73,15 @@ pub(crate) fn is_link_local(ip: IpAddr) -> bool {
     matches!(ip, IpAddr::V6(v6) if v6.is_unicast_link_local())
 }
 
-/// The few addresses worth listening on, best first and loopback last. There is at least one.
-pub fn local_addresses(filter: &Filter) -> Result<Vec<LocalAddress>> {
+/// The few addresses worth listening on, best first and loopback last, of which there is at least one;
+/// and whether the user chose them.
+pub(crate) fn local_addresses(settings: &Settings) -> Result<(Vec<LocalAddress>, bool)> {
+    crate::occupy_stdio();
     let found = if_addrs::get_if_addrs().map_err(|cause| {
         error!(NoResource, "cannot list the network interfaces: {cause}; check `ulimit -n`")
     })?;
-    choose(found.into_iter().map(LocalAddress::from).collect(), filter)
+    let filter = Filter::from_settings(settings, &Vec::from_iter(found.iter().map(|found| &*found.name)));
+    Ok((choose(found.into_iter().map(LocalAddress::from).collect(), &filter)?, filter.is_given()))
 }
 
 fn choose(all: Vec<LocalAddress>, filter: &Filter) -> Result<Vec<LocalAddress>> {

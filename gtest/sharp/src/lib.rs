@@ -16,7 +16,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::NamedTempFile;
 use tutti::raw::{Library, Threading};
 use tutti::settings::Config;
-use tutti_aggregator::{Key, Limits, Statistics};
+use tutti_aggregator::{Limits, Statistics, read_key};
 
 /// The key of every aggregator here.
 pub const KEY: &str = "a key that only these tests use";
@@ -76,7 +76,7 @@ impl Aggregator {
         let library = Library::new(config, Threading::MULTIPLE).unwrap();
         let executor = library.devices().executor(Default::default()).unwrap().clone();
         let (listener, shared) = (TcpListener::bind(self.address).unwrap(), self.shared.clone());
-        let key = Key::read(key_file(KEY).path()).unwrap();
+        let key = read_key(key_file(KEY).path()).unwrap();
         shared.0.store(true, SeqCst);
         let goes_on = move |statistics| {
             *shared.1.lock() = statistics;

@@ -16,7 +16,7 @@ mod transport;
 use std::path::Path;
 use std::time::Duration;
 
-use tutti_aggregator::Key;
+use tutti_aggregator::{Timeouts, read_key};
 use tutti_component::{
     Capabilities, Manifest, Offer, Result, Setting, SettingType, Settings, Setup, TeamShape, Transport,
     TransportLayer, bail,
@@ -39,8 +39,8 @@ const KEY_FILE: Setting =
 const TIMEOUT: Setting = Setting::new(
     "TIMEOUT",
     SettingType::Number { min: 1, max: 3600 },
-    "10",
-    "The seconds for which an aggregator may be silent, at set-up or during a call.",
+    "auto",
+    "The seconds for which an aggregator may be silent. `auto` is 10 at set-up, and 900 during a call.",
 );
 
 struct Sharp;
@@ -70,8 +70,9 @@ impl TransportLayer for Sharp {
         if key_file.is_empty() {
             bail!(InvalidParam, "UCC_TL_SHARP_KEY_FILE must name the file with the aggregators' key");
         }
-        let timeout = Duration::from_secs(setup.settings.number(&TIMEOUT).unwrap_or(10));
-        let links = Links::new(forest, Key::read(Path::new(key_file))?, timeout);
+        let seconds = |default| Duration::from_secs(setup.settings.number(&TIMEOUT).unwrap_or(default));
+        let timeouts = Timeouts { attach: seconds(10), silence: seconds(900) };
+        let links = Links::new(forest, read_key(Path::new(key_file))?, timeouts);
         Ok(Box::new(transport::Client::new(links, setup.devices)))
     }
 }

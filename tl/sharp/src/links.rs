@@ -1,11 +1,10 @@
 //! A context's connection to each tree, and the places of the contexts that it has met.
 
 use std::hash::BuildHasher;
-use std::time::Duration;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use tutti_aggregator::message::{Data, Handle};
-use tutti_aggregator::{Key, Uplink};
+use tutti_aggregator::{Key, Timeouts, Uplink};
 use tutti_component::{Capabilities, Error, Peer, Result};
 
 use crate::forest::{Forest, Place};
@@ -29,7 +28,7 @@ pub struct Link {
 pub struct Links {
     pub forest: Forest,
     key: Key,
-    timeout: Duration,
+    timeouts: Timeouts,
     /// By peer, so the first is this context's own.
     pub places: Vec<Place>,
     /// By tree. One that is missing is dialed when it is next needed.
@@ -37,9 +36,9 @@ pub struct Links {
 }
 
 impl Links {
-    pub fn new(forest: Forest, key: Key, timeout: Duration) -> Self {
+    pub fn new(forest: Forest, key: Key, timeouts: Timeouts) -> Self {
         let by_tree = forest.trees.iter().map(|_| None).collect();
-        Self { forest, key, timeout, places: Vec::new(), by_tree }
+        Self { forest, key, timeouts, places: Vec::new(), by_tree }
     }
 
     /// This context's place, once it has one.
@@ -77,7 +76,7 @@ impl Links {
                     None,
                     self.forest.trees[tree].names(self.places[0]),
                     &self.key,
-                    self.timeout,
+                    self.timeouts,
                 )?;
                 Ok(vacant.insert(Link { uplink, arriving: None, stripes: 0 }))
             }

@@ -64,17 +64,14 @@ impl Client {
         error
     }
 
-    fn flush(&mut self, tree: usize) -> Result<()> {
-        let Some(link) = &mut self.links.by_tree[tree] else { return Ok(()) };
-        link.uplink.connection.flush(|keeper| keeper.copy <= self.staging.finished())
+    fn flush(&mut self, tree: usize) {
+        if let Some(link) = &mut self.links.by_tree[tree] {
+            link.uplink.connection.flush_while(|keeper| keeper.copy <= self.staging.finished());
+        }
     }
 
     fn flush_all(&mut self) {
-        for tree in 0..self.links.by_tree.len() {
-            if let Err(cause) = self.flush(tree) {
-                self.lose(tree, cause);
-            }
-        }
+        (0..self.links.by_tree.len()).for_each(|tree| self.flush(tree));
     }
 
     /// Takes a turn on a link, and says whether it is up. An error is the link's.
@@ -84,11 +81,11 @@ impl Client {
             return Ok(false);
         }
         let now = Instant::now();
-        link.uplink.connection.begin_turn();
+        link.uplink.mend()?;
         while let Some((handle, outcome)) = self.receive(tree)? {
             outcome.unwrap_or_else(|reason| self.fail(handle, reason));
         }
-        self.flush(tree)?;
+        self.flush(tree);
         self.links.by_tree[tree].as_mut().map_or(Ok(()), |link| link.uplink.check_pulse(now))?;
         Ok(true)
     }

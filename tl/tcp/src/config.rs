@@ -16,8 +16,8 @@ const CHANNELS: Setting = Setting::new(
 const CONNECT_TIMEOUT: Setting = Setting::new(
     "CONNECT_TIMEOUT",
     SettingType::Number { min: 1, max: 3600 },
-    "30",
-    "The seconds for which an address of a peer may leave a connection request unanswered.",
+    "900",
+    "The seconds for which a peer's host may leave connection requests unanswered.",
 );
 
 const fn nccl(name: &'static str, help: &'static str) -> Setting {
@@ -30,10 +30,12 @@ const UPPER: &str = "An upper bound on the default of `UCC_TL_TCP_CHANNELS`.";
 const AT_LEAST: [Setting; 2] = [nccl("NCCL_MIN_NCHANNELS", LOWER), nccl("NCCL_MIN_NRINGS", LOWER)];
 const AT_MOST: [Setting; 2] = [nccl("NCCL_MAX_NCHANNELS", UPPER), nccl("NCCL_MAX_NRINGS", UPPER)];
 
-pub const SETTINGS: [Setting; 8] = [
+pub const SETTINGS: [Setting; 10] = [
     tutti_net::IFACE,
+    tutti_net::PORT_RANGE,
     CHANNELS,
     CONNECT_TIMEOUT,
+    tutti_net::NET_DEVICES,
     tutti_net::NCCL_SOCKET_IFNAME,
     AT_LEAST[0],
     AT_LEAST[1],
@@ -42,23 +44,30 @@ pub const SETTINGS: [Setting; 8] = [
 ];
 
 pub fn connect_timeout(settings: &Settings) -> Duration {
-    Duration::from_secs(settings.number(&CONNECT_TIMEOUT).unwrap_or(30))
+    Duration::from_secs(settings.number(&CONNECT_TIMEOUT).unwrap_or(900))
 }
 
-/// The bounds that one rank's settings put on its channels to a peer.
+/// The descriptors to leave for handshakes and for the watch, in a group of `ranks`.
+pub fn spare_descriptors(ranks: usize) -> u64 {
+    8 + 4 * u64::from(ranks.ilog2())
+}
+
+/// The bounds that one rank's settings and limits put on its channels to a peer.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct ChannelBounds {
     least: u32,
     most: u32,
+    /// How many more it could open when it started.
+    descriptors: u64,
 }
 
 impl ChannelBounds {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &Settings, descriptors: u64) -> Self {
         let bound = |spellings: &[Setting], otherwise| {
             let given = [CHANNELS].iter().chain(spellings).find_map(|setting| settings.number(setting));
             given.map_or(otherwise, |count| count as u32)
         };
-        Self { least: bound(&AT_LEAST, 1), most: bound(&AT_MOST, MAX_CHANNELS) }
+        Self { least: bound(&AT_LEAST, 1), most: bound(&AT_MOST, MAX_CHANNELS), descriptors }
     }
 
     /// The channels between two ranks that first met in a group of `group` ranks. Both get the
@@ -67,7 +76,10 @@ impl ChannelBounds {
         // Within a node nothing caps a flow. A large group has many flows anyway, and few descriptors.
         let usual = if is_same_node || group > 64 { 1 } else { 4 };
         let wanted = self.least.max(theirs.least).max(usual);
-        wanted.min(self.most).min(theirs.most).clamp(1, MAX_CHANNELS) as usize
+        // Half of the descriptors stay the application's, and flow control takes one for each peer.
+        let budget = (self.descriptors.min(theirs.descriptors) / 2).saturating_sub(spare_descriptors(group));
+        let affordable = (budget / group as u64).saturating_sub(1).min(MAX_CHANNELS.into()) as u32;
+        wanted.min(affordable).min(self.most).min(theirs.most).clamp(1, MAX_CHANNELS) as usize
     }
 }
 
@@ -76,7 +88,15 @@ mod tests {
     use super::*;
 
     fn bounds(given: &[(&str, u32)]) -> ChannelBounds {
-        ChannelBounds::new(&given.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect())
+        let settings = given.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
+        ChannelBounds::new(&settings, 1024)
+    }
+
+    #[test]
+    fn a_rank_with_few_descriptors_gets_fewer_channels() {
+        let (ample, short) = (bounds(&[]), ChannelBounds { descriptors: 80, ..bounds(&[]) });
+        assert_eq!([ample.agree(short, false, 6), short.agree(ample, false, 6)], [3, 3]);
+        assert_eq!(short.agree(short, false, 64), 1);
     }
 
     #[test]

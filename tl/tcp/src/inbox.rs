@@ -10,8 +10,8 @@ use bytemuck::{Zeroable, bytes_of_mut};
 use smallvec::SmallVec;
 use tutti_component::{HostBuffer, Result, Span};
 use tutti_engine::{Arrival, Header, Key, Loan};
+use tutti_net::Stream;
 
-use crate::socket::Socket;
 use crate::spans::{after, first, gather, rest, scatter, total};
 use crate::wire::{Frame, SHORT_BYTES};
 use crate::workspace::{READ_BYTES, Workspace};
@@ -160,7 +160,7 @@ impl Inbox {
 
     /// Reads once, and says whether bytes came.
     #[inline]
-    pub fn read(&mut self, socket: &Socket, wish: Wish<'_>, workspace: &mut Workspace) -> Result<bool> {
+    pub fn read(&mut self, stream: &mut Stream, wish: Wish<'_>, workspace: &mut Workspace) -> Result<bool> {
         if self.dry_in == workspace.turn {
             return Ok(false);
         }
@@ -170,18 +170,18 @@ impl Inbox {
                 if self.is_full() || workspace.turn < since + 2 {
                     return Ok(false);
                 }
-                self.read_data(socket, workspace)?
+                self.read_data(stream, workspace)?
             }
-            (Some(_), _) => self.read_data(socket, workspace)?,
+            (Some(_), _) => self.read_data(stream, workspace)?,
             (None, _) if self.is_full() => return Ok(false),
             // Segments are long, and any of those in flight may be next.
             (None, _) if wish.key().is_some_and(|key| key.segment() > 0) => {
-                self.read_frames(socket, Frame::BYTES, wish, workspace)?
+                self.read_frames(stream, Frame::BYTES, wish, workspace)?
             }
             (None, Wish::Place(place)) if total(place.dst) > SHORT_BYTES => {
-                self.read_ahead(socket, place, workspace)?
+                self.read_ahead(stream, place, workspace)?
             }
-            (None, _) => self.read_frames(socket, READ_BYTES, wish, workspace)?,
+            (None, _) => self.read_frames(stream, READ_BYTES, wish, workspace)?,
         };
         if has_read {
             workspace.has_moved = true;
@@ -195,13 +195,13 @@ impl Inbox {
     #[inline]
     fn read_frames(
         &mut self,
-        socket: &Socket,
+        stream: &mut Stream,
         limit: usize,
         wish: Wish<'_>,
         workspace: &mut Workspace,
     ) -> Result<bool> {
         let staging = workspace.staging();
-        let len = socket.read_span(staging.slice(self.stub_len, limit - self.stub_len))?;
+        let len = stream.read_span(staging.slice(self.stub_len, limit - self.stub_len));
         if len == 0 {
             return Ok(false);
         }
@@ -219,12 +219,17 @@ impl Inbox {
 
     /// Reads as if the next message were the one for `place`, with the destination standing in for
     /// its part of the staging buffer. If the frame says otherwise, the bytes are taken back out.
-    fn read_ahead(&mut self, socket: &Socket, place: Place<'_>, workspace: &mut Workspace) -> Result<bool> {
+    fn read_ahead(
+        &mut self,
+        stream: &mut Stream,
+        place: Place<'_>,
+        workspace: &mut Workspace,
+    ) -> Result<bool> {
         let (staging, len) = (workspace.staging(), total(place.dst));
         let landing = len.min(READ_BYTES - Frame::BYTES);
         let frame = staging.slice(self.stub_len, Frame::BYTES - self.stub_len);
         let parts = [frame].into_iter().chain(first(place.dst, landing));
-        let read = socket.read_spans(parts.chain([after(staging, Frame::BYTES + landing)]))?;
+        let read = stream.read_spans(parts.chain([after(staging, Frame::BYTES + landing)]));
         if read == 0 {
             return Ok(false);
         }
@@ -242,15 +247,17 @@ impl Inbox {
     }
 
     /// Reads the rest of the partial message, and the frame after it.
-    fn read_data(&mut self, socket: &Socket, workspace: &mut Workspace) -> Result<bool> {
+    fn read_data(&mut self, stream: &mut Stream, workspace: &mut Workspace) -> Result<bool> {
         let partial = self.partial.as_mut().expect("there is a partial message");
         let (missing, staging) = (partial.len - partial.filled, workspace.staging());
         let next = staging.slice(0, Frame::BYTES);
         let len = match &partial.sink {
-            Sink::Buffer(buffer) => socket.read_spans([buffer.span().slice(partial.filled, missing), next]),
-            Sink::Destination(spans, _) => socket.read_spans(rest(spans, partial.filled).chain([next])),
-            Sink::Nowhere => socket.read_span(staging.slice(0, missing.min(READ_BYTES))),
-        }?;
+            Sink::Buffer(buffer) => {
+                stream.read_spans([buffer.span().slice(partial.filled, missing), next].into_iter())
+            }
+            Sink::Destination(spans, _) => stream.read_spans(rest(spans, partial.filled).chain([next])),
+            Sink::Nowhere => stream.read_span(staging.slice(0, missing.min(READ_BYTES))),
+        };
         partial.filled += len.min(missing);
         if let Some(finished) = self.partial.take_if(|_| len >= missing) {
             self.advance(finished);
@@ -308,4 +315,17 @@ fn first_frame(bytes: Span) -> Result<Option<(Header, usize)>> {
     let mut frame = Frame::zeroed();
     bytes.slice(0, Frame::BYTES).read(bytes_of_mut(&mut frame));
     Ok(Some((frame.header, frame.checked_len()?)))
+}
+
+/// Says whether any bytes are a stream of frames with a whole message in it. It is for the fuzzer.
+#[doc(hidden)]
+pub fn fuzz_frames(bytes: &[u8]) -> bool {
+    let (mut inbox, mut workspace) = (Inbox::new(0), Workspace::new().expect("there is memory"));
+    let input = workspace.staging().slice(0, bytes.len());
+    input.write(bytes);
+    let is_sound = inbox.parse(input, &mut workspace).is_ok();
+    let taken: usize = inbox.whole.iter().map(|(arrival, _)| Frame::BYTES + arrival.data.len()).sum();
+    let begun = inbox.partial.map_or(0, |partial| Frame::BYTES + partial.filled);
+    assert!(!is_sound || taken + begun + inbox.stub_len == bytes.len());
+    is_sound && taken > 0
 }

@@ -1,20 +1,18 @@
 //! `tl/tcp`: collectives over plain TCP sockets.
 //!
-//! Two contexts share a few channels, each one connection that carries messages both ways. A
-//! channel opens when either side first needs it: a `dial` tries the peer's addresses, and the
-//! peer's `door` admits the one that proves it belongs to the job.
+//! Two contexts share a few channels, each of which carries messages both ways. A channel gets a
+//! connection when either side first needs it, and a new one if that breaks.
+
+#![forbid(unsafe_code)]
 
 mod buffers;
 mod channel;
 mod config;
-mod dial;
-mod door;
+mod delivery;
 mod inbox;
 mod link;
 mod network;
 mod outbox;
-#[allow(unsafe_code)]
-mod socket;
 mod spans;
 #[cfg(test)]
 mod tests;
@@ -25,6 +23,8 @@ use tutti_component::{
     Capabilities, Manifest, Offer, Result, Score, Settings, Setup, TeamShape, Transport, TransportLayer,
 };
 use tutti_engine::Engine;
+
+pub use crate::inbox::fuzz_frames;
 
 /// Below shared memory and RDMA, and above UCX's own TCP.
 const SCORE: Score = 8;
@@ -44,6 +44,8 @@ impl TransportLayer for Tcp {
     }
 
     fn open(&self, setup: &Setup<'_>) -> Result<Box<dyn Transport>> {
-        Ok(Engine::open(link::TcpLink::open(setup.endpoint, setup.settings)?, setup))
+        let network =
+            network::Network::open(setup.endpoint, setup.settings, setup.transports.contains(&"shm"))?;
+        Ok(Engine::open(link::TcpLink::new(network)?, setup))
     }
 }

@@ -1,12 +1,14 @@
 //! The engine's messages over channels.
 
-use tutti_component::{Activity, Capabilities, Collective, Peer, PeerId, Result, Settings, Span, TeamShape};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use tutti_component::{Activity, Capabilities, Collective, Peer, PeerId, Result, Span, TeamShape};
 use tutti_engine::{Arrival, Header, Key, Link, Loan, Pace, Received};
 
-use crate::channel::State;
+use crate::delivery::Shared;
 use crate::inbox::{Place, Wish};
 use crate::network::{ChannelId, Network};
-use crate::socket;
 use crate::spans::total;
 use crate::wire::MAX_MESSAGE;
 use crate::workspace::Workspace;
@@ -16,69 +18,73 @@ use crate::workspace::Workspace;
 const BYTES_PER_REFUSAL: usize = 4 << 20;
 /// What a message counts for beyond its data.
 const MESSAGE_COST: usize = 512;
-/// The reads that clear a socket of what failed calls have left in it, at most.
-const CLEARING_READS: usize = 1024;
 
 pub struct TcpLink {
-    network: Network,
+    pub shared: Arc<Shared>,
+    /// The thread starts with the first task, which many contexts never have.
+    pub wants_thread: bool,
+    thread: Option<JoinHandle<()>>,
     workspace: Workspace,
-    /// The channels whose outboxes may hold something.
-    backlog: Vec<ChannelId>,
     /// By peer.
     sent_since_refusal: Vec<usize>,
-    /// A forked child shares the sockets, and must leave their bytes alone.
+    /// A forked child has neither the sockets nor the thread.
     owner: u32,
 }
 
 impl TcpLink {
-    pub fn open(endpoint: u64, settings: &Settings) -> Result<Self> {
+    pub fn new(network: Network) -> Result<Self> {
         Ok(Self {
-            network: Network::open(endpoint, settings)?,
+            shared: Shared::new(network),
+            wants_thread: true,
+            thread: None,
             workspace: Workspace::new()?,
-            backlog: Vec::new(),
             sent_since_refusal: Vec::new(),
             owner: std::process::id(),
         })
     }
 
-    #[inline]
-    fn channel_for(&mut self, peer: PeerId, key: &Key) -> ChannelId {
-        (peer, self.network.remote(peer).channel_for(key))
-    }
-
     /// Says whether the message was taken.
     #[inline]
     fn send_to(&mut self, peer: PeerId, header: &Header, data: &[Span], loan: Loan) -> Result<bool> {
-        let (id, len) = (self.channel_for(peer, &header.key), total(data));
-        let (channel, sent) = (self.network.need(id), &mut self.sent_since_refusal[peer as usize]);
-        let was_empty = channel.outbox.is_empty();
+        let network = &mut *self.shared.network.lock();
+        let (id, len) = (channel_for(network, peer, &header.key), total(data));
+        let (channel, sent) = (network.need(id), &mut self.sent_since_refusal[peer as usize]);
         // No task waits for flow control to leave, so it is not queued.
         let must_wait = match header.key.is_control() {
-            true => !(was_empty && matches!(channel.state, State::Open(_))),
+            true => channel.has_backlog() || !channel.is_connected(),
             false => channel.outbox.is_full() || *sent > BYTES_PER_REFUSAL,
         };
-        if must_wait {
+        let outcome = if must_wait {
             *sent = 0;
-            return channel.check_outgoing().map(|()| false);
-        }
-        *sent += len + MESSAGE_COST;
-        channel.send(header, data, len, loan, self.workspace.staging())?;
-        if was_empty && !channel.outbox.is_empty() && !self.backlog.contains(&id) {
-            self.backlog.push(id);
-        }
-        Ok(true)
+            channel.check_outgoing()
+        } else {
+            *sent += len + MESSAGE_COST;
+            channel.send(header, data, len, loan, self.workspace.staging())
+        };
+        network.note_backlog(id);
+        outcome.map(|()| !must_wait).map_err(|error| network.remote(peer).blame(error))
     }
+}
 
-    /// Flow control comes unasked, so this neither dials nor fails.
-    #[cold]
-    fn find_control(&mut self, id: ChannelId, key: &Key) -> Option<Arrival> {
-        if self.network.channel(id).socket().is_none() {
-            self.network.attend();
-        }
-        let channel = self.network.channel(id);
-        channel.read(Wish::Borrow(key), &mut self.workspace);
-        channel.inbox.find(Some(key))
+#[inline]
+fn channel_for(network: &mut Network, peer: PeerId, key: &Key) -> ChannelId {
+    (peer, network.remote(peer).channel_for(key))
+}
+
+/// Flow control comes unasked, so this neither dials nor fails.
+#[cold]
+fn find_control(
+    network: &mut Network,
+    id: ChannelId,
+    key: &Key,
+    workspace: &mut Workspace,
+) -> Option<Arrival> {
+    if !network.channel(id).is_connected() {
+        network.attend_if_due();
     }
+    let channel = network.channel(id);
+    channel.read(Wish::Borrow(key), workspace);
+    channel.inbox.find(Some(key))
 }
 
 /// An arrival whose handle also tells its channel.
@@ -91,14 +97,14 @@ impl Link for TcpLink {
     const BORROWS: bool = true;
 
     fn address(&self) -> Vec<u8> {
-        postcard::to_stdvec(&self.network.card()).expect("a card is plain data")
+        postcard::to_stdvec(&self.shared.network.lock().card()).expect("a card is plain data")
     }
 
     fn connect(&mut self, group: &[Peer<'_>]) -> Result<()> {
         let known =
             group.iter().map(|peer| peer.id as usize + 1).fold(self.sent_since_refusal.len(), usize::max);
         self.sent_since_refusal.resize(known, 0);
-        self.network.meet(group)
+        self.shared.network.lock().add_peers(group)
     }
 
     fn finish_connect(&mut self, _: &[PeerId]) -> Result<Capabilities> {
@@ -121,7 +127,7 @@ impl Link for TcpLink {
 
     #[inline]
     fn min_window(&self) -> usize {
-        self.network.widest
+        self.shared.network.lock().widest
     }
 
     #[inline]
@@ -130,7 +136,7 @@ impl Link for TcpLink {
             match self.send_to(peer, header, data, loan) {
                 Ok(true) => {}
                 // The engine blames the first peer, so an error waits until its peer is that.
-                Err(error) if count == 0 => return Err(self.network.remote(peer).blame(error)),
+                Err(error) if count == 0 => return Err(error),
                 Ok(false) | Err(_) => return Ok(count),
             }
         }
@@ -139,27 +145,27 @@ impl Link for TcpLink {
 
     #[inline]
     fn find(&mut self, from: PeerId, key: &Key) -> Result<Option<Arrival>> {
-        let id = self.channel_for(from, key);
+        let network = &mut *self.shared.network.lock();
+        let id = channel_for(network, from, key);
         if key.is_control() {
-            return Ok(self.find_control(id, key).map(|arrival| from_channel(id.1, arrival)));
+            return Ok(find_control(network, id, key, &mut self.workspace)
+                .map(|arrival| from_channel(id.1, arrival)));
         }
-        let channel = self.network.need(id);
+        let channel = network.need(id);
         loop {
             if let Some(arrival) = channel.inbox.find(Some(key)) {
                 return Ok(Some(from_channel(id.1, arrival)));
             } else if !channel.read(Wish::Borrow(key), &mut self.workspace) {
-                return channel
-                    .check_incoming()
-                    .map(|()| None)
-                    .map_err(|e| self.network.remote(from).blame(e));
+                return channel.check_incoming().map(|()| None).map_err(|e| network.remote(from).blame(e));
             }
         }
     }
 
     #[inline]
     fn receive(&mut self, from: PeerId, expected: &Header, dst: &[Span], loan: Loan) -> Result<Received> {
-        let (id, place) = (self.channel_for(from, &expected.key), Place { expected, dst, loan });
-        let channel = self.network.need(id);
+        let network = &mut *self.shared.network.lock();
+        let (id, place) = (channel_for(network, from, &expected.key), Place { expected, dst, loan });
+        let channel = network.need(id);
         loop {
             if channel.inbox.take_placed(loan) {
                 return Ok(Received::Placed);
@@ -172,31 +178,33 @@ impl Link for TcpLink {
             if !channel.read(Wish::Place(place), &mut self.workspace) {
                 let state =
                     if channel.inbox.is_placing(loan) { Received::Placing } else { Received::Nothing };
-                return channel
-                    .check_incoming()
-                    .map(|()| state)
-                    .map_err(|e| self.network.remote(from).blame(e));
+                return channel.check_incoming().map(|()| state).map_err(|e| network.remote(from).blame(e));
             }
         }
     }
 
     fn oldest(&mut self, from: PeerId) -> Result<Option<Arrival>> {
-        let mut channels = self.network.remote(from).channels.iter().enumerate();
+        let network = &mut *self.shared.network.lock();
+        let mut channels = network.remote(from).channels.iter().enumerate();
         Ok(channels.find_map(|(index, channel)| Some(from_channel(index, channel.inbox.find(None)?))))
     }
 
     #[inline]
     fn release(&mut self, from: PeerId, handle: u64) {
-        self.network.channel((from, handle as u8 as usize)).inbox.release(handle >> 8, &mut self.workspace);
+        let network = &mut *self.shared.network.lock();
+        network.channel((from, handle as u8 as usize)).inbox.release(handle >> 8, &mut self.workspace);
     }
 
     fn senders(&mut self, peers: &mut Vec<PeerId>) {
-        self.network.attend();
-        let channels: Vec<_> = self.network.channels().collect();
-        let mut is_readable = socket::readable(channels.iter().filter_map(|(_, c)| c.socket())).into_iter();
-        for (peer, channel) in &channels {
-            let has_bytes = channel.socket().is_some() && is_readable.next() == Some(true);
-            if (has_bytes || channel.inbox.find(None).is_some()) && peers.last() != Some(peer) {
+        let network = &mut *self.shared.network.lock();
+        network.attend_if_due();
+        let channels: Vec<_> = network.channels().collect();
+        let sockets = channels.iter().filter_map(|(_, channel)| channel.stream.socket());
+        let mut is_readable = tutti_net::readable(sockets).into_iter();
+        for ((peer, _), channel) in &channels {
+            let has_bytes = channel.is_connected() && is_readable.next() == Some(true);
+            let has_unread = has_bytes || channel.stream.has_salvaged() || channel.inbox.find(None).is_some();
+            if has_unread && peers.last() != Some(peer) {
                 peers.push(*peer);
             }
         }
@@ -204,7 +212,7 @@ impl Link for TcpLink {
 
     fn needs_room(&mut self, from: PeerId) -> bool {
         let mut is_full = false;
-        for channel in &mut self.network.remote(from).channels {
+        for channel in &mut self.shared.network.lock().remote(from).channels {
             while channel.read(Wish::Any, &mut self.workspace) {}
             is_full |= channel.inbox.is_full();
         }
@@ -213,45 +221,48 @@ impl Link for TcpLink {
 
     #[inline]
     fn poll(&mut self) -> Activity {
-        self.workspace.turn += 1;
-        let mut has_moved = std::mem::take(&mut self.workspace.has_moved);
-        if self.network.is_dialing() {
-            has_moved |= self.network.attend();
+        if std::mem::take(&mut self.wants_thread) {
+            self.thread = self.shared.start();
         }
-        self.backlog.retain(|&id| {
-            let channel = self.network.channel(id);
-            has_moved |= channel.flush();
-            !channel.outbox.is_empty()
-        });
+        self.workspace.turn += 1;
+        let network = &mut *self.shared.network.lock();
+        let mut has_moved = std::mem::take(&mut self.workspace.has_moved);
+        if network.is_dialing() {
+            has_moved |= network.attend_if_due();
+        }
+        has_moved |= network.flush();
         if has_moved { Activity::Moved } else { Activity::Idle }
     }
 
     #[inline]
     fn holds(&mut self, loan: Loan) -> Result<bool> {
+        let network = &mut *self.shared.network.lock();
         let mut is_held = false;
-        for &id in &self.backlog {
-            let channel = self.network.channel(id);
-            if channel.outbox.holds(loan) {
-                channel.check_outgoing().map_err(|error| self.network.remote(id.0).blame(error))?;
+        for index in 0..network.backlog.len() {
+            let id = network.backlog[index];
+            if network.channel(id).outbox.holds(loan) {
+                network.need(id).check_outgoing().map_err(|error| network.remote(id.0).blame(error))?;
                 is_held = true;
             }
+        }
+        // The later this is done, the more has been acknowledged and the less needs a copy.
+        for index in (0..network.backlog.len()).filter(|_| !is_held) {
+            network.channel(network.backlog[index]).stream.settle(loan);
         }
         Ok(is_held)
     }
 
     fn recall(&mut self, loan: Loan) {
-        self.network.channels().for_each(|(_, channel)| channel.recall(loan));
+        self.shared.network.lock().channels().for_each(|(_, channel)| channel.recall(loan));
     }
 }
 
 impl Drop for TcpLink {
-    /// Closing a socket with unread bytes would make the kernel drop what it has yet to send.
     fn drop(&mut self) {
-        if self.owner != std::process::id() {
-            return;
-        }
-        for socket in self.network.channels().filter_map(|(_, channel)| channel.socket()) {
-            (0..CLEARING_READS).all(|_| socket.read_span(self.workspace.staging()).is_ok_and(|len| len > 0));
+        if self.owner == std::process::id() {
+            self.shared.close(self.thread.take());
+        } else {
+            std::mem::forget(self.thread.take());
         }
     }
 }

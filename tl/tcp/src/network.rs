@@ -1,29 +1,30 @@
-//! The peers of one context, and how channels to them come to be open.
+//! The peers of one context, and how channels to them get and regain a connection.
 //!
 //! Whoever needs a channel dials it, receivers too, so that neither waits for a peer that cannot
-//! be reached. When both dial at once, the dial from the lower endpoint wins.
+//! be reached. When two hellos cross, that from the lower endpoint wins.
 
-use std::net::SocketAddr;
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use bytemuck::cast;
 use rustc_hash::FxHashMap;
-use tutti_component::{Error, Peer, PeerId, Result, Settings, error};
+use tutti_component::{Error, Peer, PeerId, Result, Settings, bail, error};
 use tutti_engine::Key;
-use tutti_net::{Filter, LocalAddress};
+use tutti_net::{Dial, Fault, Incoming, Interfaces, Listener, Patience, Socket};
 
-use crate::channel::{Channel, State};
+use crate::channel::{Channel, Dialing, State};
 use crate::config::{self, ChannelBounds};
-use crate::dial::{Dial, Errand};
-use crate::door::{Caller, Door};
-use crate::socket::Socket;
-use crate::wire::{Card, Claim};
+use crate::wire::{Answer, Card, Hello, SERVICE};
 
 /// The bytes of one peer's whole messages that wait to be asked for, over all its channels.
 const ROOM: usize = 4 << 20;
 /// The bytes that one call has in flight to a peer, over all its channels.
 const WINDOW_BYTES: usize = 2 << 20;
-/// The least time between two rounds of the door and the dials, each of which costs system calls.
+/// The least time between two rounds of the listener and the dials, each of which costs system calls.
 const ROUND_TIME: Duration = Duration::from_micros(50);
+/// How long a task waits for a silent host before it says so.
+const WARNING_TIME: Duration = Duration::from_secs(30);
+const ADVICE: &str = "If it is still running, check UCC_TL_TCP_IFACE and firewalls";
 
 /// A peer, and an index into its channels.
 pub type ChannelId = (PeerId, usize);
@@ -32,11 +33,11 @@ pub struct Remote {
     endpoint: u64,
     card: Card,
     name: String,
-    is_same_node: bool,
-    /// The address that last led to it.
-    proven: Option<SocketAddr>,
+    pub is_same_node: bool,
+    /// The address at which it was last reached.
+    reached: Option<IpAddr>,
     /// The channels for data. One more after those is for flow control.
-    stripes: usize,
+    pub stripes: usize,
     /// Empty until it is first spoken to.
     pub channels: Vec<Channel>,
 }
@@ -65,59 +66,57 @@ impl Remote {
         }
         &mut self.channels[index]
     }
-
-    fn open(&mut self, index: usize, socket: Socket, ours: &[LocalAddress]) {
-        if let (Some(from), Some(to)) = (socket.local_address(), socket.peer_address()) {
-            let interface =
-                ours.iter().find(|own| own.ip == from.ip()).map_or("unlisted", |own| &own.interface);
-            let route = format!("to {}: {from} -> {to}, interface {interface}", self.name);
-            match self.stripes {
-                stripes if index < stripes => tracing::info!("channel {index} of {stripes} {route}"),
-                _ => tracing::debug!("flow control {route}"),
-            }
-        }
-        socket.widen_window(WINDOW_BYTES / self.stripes);
-        self.channel(index).state = State::Open(socket);
-    }
 }
 
 pub struct Network {
     endpoint: u64,
-    local: Vec<LocalAddress>,
+    interfaces: Interfaces,
     bounds: ChannelBounds,
     connect_timeout: Duration,
-    door: Door,
+    /// Whether another TL carries what stays within a node.
+    has_shm: bool,
+    pub listener: Listener,
     /// Indexed by peer.
     remotes: Vec<Option<Remote>>,
     by_endpoint: FxHashMap<u64, PeerId>,
     dialing: Vec<ChannelId>,
+    /// The channels that may [have a backlog](Channel::has_backlog).
+    pub backlog: Vec<ChannelId>,
     last_round: Instant,
     /// The most channels for data to any peer.
     pub widest: usize,
 }
 
 impl Network {
-    pub fn open(endpoint: u64, settings: &Settings) -> Result<Self> {
-        let local = tutti_net::local_addresses(&Filter::from_settings(settings))?;
+    pub fn open(endpoint: u64, settings: &Settings, has_shm: bool) -> Result<Self> {
+        let interfaces = Interfaces::new(settings)?;
+        let key = tutti_net::Key::random()?;
+        let mut listener = Listener::new(SERVICE, key).map_err(|errno| Fault::Os(errno).error())?;
+        interfaces.listen(&mut listener)?;
+        for address in listener.addresses() {
+            tracing::info!("listening on {address}, interface {}", interfaces.name_of(address.ip()));
+        }
         Ok(Self {
             endpoint,
-            door: Door::open(&local)?,
-            local,
-            bounds: ChannelBounds::new(settings),
+            interfaces,
+            bounds: ChannelBounds::new(settings, tutti_net::spare_descriptors()),
             connect_timeout: config::connect_timeout(settings),
+            has_shm,
+            listener,
             remotes: Vec::new(),
             by_endpoint: FxHashMap::default(),
             dialing: Vec::new(),
+            backlog: Vec::new(),
             last_round: Instant::now(),
             widest: 1,
         })
     }
 
     pub fn card(&self) -> Card {
-        Card { secret: self.door.secret, addresses: self.door.addresses(), channels: self.bounds }
+        Card { key: self.listener.key(), addresses: self.listener.addresses(), channels: self.bounds }
     }
 
-    pub fn meet(&mut self, group: &[Peer<'_>]) -> Result<()> {
+    pub fn add_peers(&mut self, group: &[Peer<'_>]) -> Result<()> {
         for peer in group.iter().filter(|peer| peer.id != 0) {
             self.remotes.resize_with(self.remotes.len().max(peer.id as usize + 1), || None);
             let slot @ None = &mut self.remotes[peer.id as usize] else { continue };
@@ -126,9 +125,23 @@ impl Network {
                 .map_err(|cause| error!(Failed, "the address of {name} is damaged: {cause}"))?;
             let stripes = self.bounds.agree(card.channels, peer.is_local, group.len());
             let (endpoint, is_same_node, channels) = (peer.endpoint, peer.is_local, Vec::new());
-            *slot = Some(Remote { endpoint, card, name, is_same_node, proven: None, stripes, channels });
+            *slot = Some(Remote { endpoint, card, name, is_same_node, reached: None, stripes, channels });
             self.by_endpoint.insert(endpoint, peer.id);
             self.widest = self.widest.max(stripes);
+        }
+        self.check_descriptors(group.len())
+    }
+
+    /// Channels open on demand, so a shortage would otherwise show in the middle of a job.
+    fn check_descriptors(&self, ranks: usize) -> Result<()> {
+        let used = self.remotes.iter().flatten().filter(|remote| !(remote.is_same_node && self.has_shm));
+        let unopened = |remote: &Remote| {
+            remote.stripes + 1 - remote.channels.iter().filter(|c| c.is_connected()).count()
+        };
+        let channels = used.map(unopened).sum::<usize>() as u64;
+        let needed = channels + config::spare_descriptors(ranks);
+        if channels > 0 && !tutti_net::ensure_descriptors(needed) {
+            bail!(NoResource, "{ranks} ranks may take {needed} more descriptors; raise `ulimit -n`");
         }
         Ok(())
     }
@@ -144,33 +157,42 @@ impl Network {
     }
 
     /// Every channel to every peer that has been spoken to.
-    pub fn channels(&mut self) -> impl Iterator<Item = (PeerId, &mut Channel)> {
+    pub fn channels(&mut self) -> impl Iterator<Item = (ChannelId, &mut Channel)> {
         let known = (0..).zip(&mut self.remotes).filter_map(|(peer, remote)| Some((peer, remote.as_mut()?)));
-        known.flat_map(|(peer, remote)| remote.channels.iter_mut().map(move |channel| (peer, channel)))
+        known.flat_map(|(peer, remote)| {
+            remote.channels.iter_mut().enumerate().map(move |(index, channel)| ((peer, index), channel))
+        })
     }
 
-    /// Dials the channel unless it has been.
+    /// Dials the channel if it has no connection.
     #[inline]
     pub fn need(&mut self, id: ChannelId) -> &mut Channel {
-        if self.channel(id).needs_dial() {
-            self.dial(id);
+        if !self.channel(id).is_connected() && self.channel(id).await_connection() {
+            self.dial(id, true);
         }
         self.channel(id)
     }
 
     #[cold]
-    fn dial(&mut self, id @ (peer, channel): ChannelId) {
+    pub fn dial(&mut self, id @ (peer, index): ChannelId, is_awaited: bool) {
         let remote = remote(&mut self.remotes, peer);
-        let mut routes = tutti_net::routes(&self.local, &remote.card.addresses, remote.is_same_node);
-        routes.sort_by_key(|&address| Some(address) != remote.proven);
-        let errand = Errand {
-            secret: remote.card.secret,
+        let routes = self.interfaces.routes(&remote.card.addresses, remote.is_same_node, remote.reached);
+        let key = remote.card.key;
+        let channel = remote.channel(index);
+        channel.dials += 1;
+        let hello = Hello {
             from: self.endpoint,
-            channel,
-            timeout: self.connect_timeout,
+            channel: index as u64,
+            received: channel.stream.received(),
+            dial: channel.dials,
+            ..Hello::default()
         };
-        remote.channel(channel).state = State::Dialing(Box::new(Dial::new(errand, routes, Instant::now())));
-        self.dialing.push(id);
+        let patience = Patience::after(channel.stream.last_fault(), self.connect_timeout);
+        let dial = Dial::new(SERVICE, key, cast(hello), routes, patience);
+        channel.state = State::Dialing(Box::new(Dialing { dial, is_awaited, has_warned: false }));
+        if !self.dialing.contains(&id) {
+            self.dialing.push(id);
+        }
     }
 
     #[inline]
@@ -178,50 +200,127 @@ impl Network {
         !self.dialing.is_empty()
     }
 
-    /// Answers the door and advances the dials, and says whether a dial has ended.
+    #[inline]
+    pub fn note_backlog(&mut self, id: ChannelId) {
+        if self.channel(id).has_backlog() && !self.backlog.contains(&id) {
+            self.backlog.push(id);
+        }
+    }
+
+    /// Writes what is queued, and says whether anything went.
+    #[inline]
+    pub fn flush(&mut self) -> bool {
+        let mut has_moved = false;
+        self.backlog.retain(|&(peer, index)| {
+            let channel = remote(&mut self.remotes, peer).channel(index);
+            has_moved |= channel.flush();
+            channel.has_backlog()
+        });
+        has_moved
+    }
+
+    /// Like `attend`, unless that has just been done.
     #[cold]
+    pub fn attend_if_due(&mut self) -> bool {
+        self.last_round.elapsed() >= ROUND_TIME && self.attend()
+    }
+
+    /// Serves the listener and advances the dials, and says whether a dial has ended.
     pub fn attend(&mut self) -> bool {
         let now = Instant::now();
-        if now - self.last_round < ROUND_TIME {
-            return false;
-        }
-        self.door.members(now).into_iter().for_each(|caller| self.admit(caller));
-        let before = self.dialing.len();
-        self.dialing.retain(|&(peer, index)| {
-            let remote = remote(&mut self.remotes, peer);
-            let State::Dialing(dial) = &mut remote.channels[index].state else { return false };
-            match dial.advance(now) {
-                Ok(None) => return true,
-                Ok(Some((socket, address))) => {
-                    remote.proven = Some(address);
-                    remote.open(index, socket, &self.local);
-                }
-                Err(error) => {
-                    remote.channels[index].state = State::Unreached(error.during("cannot connect"), now)
-                }
-            }
-            false
-        });
+        self.listener.poll(now).into_iter().for_each(|incoming| self.admit(incoming));
+        let mut dialing = std::mem::take(&mut self.dialing);
+        let before = dialing.len();
+        dialing.retain(|&id| self.advance_dial(id, now));
+        self.dialing = dialing;
         self.last_round = Instant::now();
         self.dialing.len() < before
     }
 
-    fn admit(&mut self, caller: Caller) {
-        let Some(&peer) = self.by_endpoint.get(&caller.hello.from) else { return };
+    /// Says whether the dial goes on.
+    fn advance_dial(&mut self, id @ (peer, index): ChannelId, now: Instant) -> bool {
+        let Remote { channels, name, .. } = remote(&mut self.remotes, peer);
+        let channel = &mut channels[index];
+        let State::Dialing(dialing) = &mut channel.state else { return false };
+        match dialing.dial.advance(now) {
+            Ok(None) => {
+                let is_silent = now.saturating_duration_since(dialing.dial.last_contact()) > WARNING_TIME;
+                if is_silent && dialing.is_awaited && !std::mem::replace(&mut dialing.has_warned, true) {
+                    tracing::warn!("still trying to reach {name}: {}. {ADVICE}", dialing.dial.report());
+                }
+                return true;
+            }
+            Ok(Some(dialed)) => {
+                let Answer { received, dials } = cast(dialed.words);
+                channel.void_dials = dials;
+                if channel.stream.can_resume_at(received) {
+                    self.resume(id, dialed.socket, received);
+                } else {
+                    channel.end(error!(Failed, "the connection broke, and took data that cannot be resent"));
+                }
+            }
+            Err(failure) => {
+                let cause = format!("cannot connect: {}. {ADVICE}", failure.error);
+                let error = Error::new(failure.error.status(), cause);
+                let error = match channel.stream.last_fault() {
+                    Some(fault) => error.during(format_args!("the connection broke: {fault}")),
+                    None => error,
+                };
+                channel.state = State::Unreached(error, (!dialing.is_awaited).then_some(now));
+            }
+        }
+        false
+    }
+
+    fn admit(&mut self, incoming: Incoming) {
+        let hello: Hello = cast(incoming.words);
+        let Some(&peer) = self.by_endpoint.get(&hello.from) else { return };
         let remote = remote(&mut self.remotes, peer);
-        if caller.hello.channel > remote.stripes as u64 {
+        if hello.channel > remote.stripes as u64 {
             return;
         }
-        let (index, has_priority) = (caller.hello.channel as usize, remote.endpoint < self.endpoint);
-        let claim = match remote.channel(index).state {
-            State::Unused | State::Unreached(..) => Claim::Welcome,
-            State::Dialing(_) if has_priority => Claim::Welcome,
-            State::Dialing(_) | State::Open(_) => Claim::Taken,
-            State::Draining(..) | State::Ended(_) => return,
-        };
-        if let Some(socket) = self.door.answer(caller, claim).filter(|_| claim == Claim::Welcome) {
-            remote.open(index, socket, &self.local);
+        let (index, has_priority) = (hello.channel as usize, remote.endpoint < self.endpoint);
+        let channel = remote.channel(index);
+        match &channel.state {
+            _ if hello.dial <= channel.void_dials => return,
+            State::Dialing(dialing) if dialing.dial.has_said_hello() && !has_priority => return,
+            State::Ended(_) => {}
+            _ if !channel.stream.can_resume_at(hello.received) => {}
+            _ => {
+                // The peer's end of any present connection has broken.
+                channel.stream.disconnect(Fault::Os(rustix::io::Errno::CONNRESET));
+                channel.state = State::Idle;
+                let answer = Answer { received: channel.stream.received(), dials: channel.dials };
+                if let Some(socket) = incoming.accept(cast(answer)) {
+                    self.resume((peer, index), socket, hello.received);
+                }
+                return;
+            }
         }
+        incoming.accept(cast(Answer { received: u64::MAX, dials: channel.dials }));
+    }
+
+    /// Continues a channel over `socket`, whose other end has `received` bytes of it.
+    fn resume(&mut self, id @ (peer, index): ChannelId, socket: Socket, received: u64) {
+        let remote = remote(&mut self.remotes, peer);
+        if let (Some(from), Some(to)) = (socket.local_address(), socket.peer_address()) {
+            if remote.card.addresses.iter().any(|address| address.ip() == to.ip()) {
+                remote.reached = Some(to.ip());
+                self.interfaces.note_reached(to.ip());
+            }
+            let interface = self.interfaces.name_of(from.ip());
+            let route = format!("to {}: {from} -> {to}, interface {interface}", remote.name);
+            let again = if remote.channels[index].stream.last_fault().is_some() { ", resumed" } else { "" };
+            match remote.stripes {
+                stripes if index < stripes => tracing::info!("channel {index} of {stripes} {route}{again}"),
+                _ => tracing::debug!("flow control {route}{again}"),
+            }
+        }
+        socket.widen_window(WINDOW_BYTES / remote.stripes);
+        let channel = remote.channel(index);
+        channel.stream.resume(socket, received);
+        channel.state = State::Idle;
+        self.note_backlog(id);
     }
 }
 

@@ -6,13 +6,15 @@ use bytemuck::bytes_of;
 use smallvec::{SmallVec, smallvec};
 use tutti_component::{HostBuffer, Result, Span};
 use tutti_engine::Loan;
+use tutti_net::{Part, Stream};
 
-use crate::socket::Socket;
 use crate::spans::{gather, rest, total};
 use crate::wire::{Frame, SHORT_BYTES};
 
 /// The messages that may wait for one connection.
 const CAPACITY: usize = 32;
+/// The loan of the outbox's own copies.
+const OWN_LOAN: Loan = Loan::MAX;
 
 enum Owner {
     Task(Loan),
@@ -29,20 +31,28 @@ struct Outgoing {
 }
 
 /// Writes what fits of a message after its first `sent` bytes.
-fn write(socket: &Socket, frame: &Frame, data: &[Span], sent: usize) -> Result<usize> {
+fn write(stream: &mut Stream, frame: &Frame, data: &[Span], sent: usize, loan: Loan) -> usize {
     let of_frame = sent.min(Frame::BYTES);
-    socket.write_spans(&bytes_of(frame)[of_frame..], rest(data, sent - of_frame))
+    let head = Part::Bytes(&bytes_of(frame)[of_frame..]);
+    stream.write([head].into_iter().chain(rest(data, sent - of_frame).map(Part::Lent)), loan)
 }
 
 /// Writes what fits of a message of `len` bytes, in one system call.
 #[inline]
-pub fn start(socket: &Socket, frame: &Frame, data: &[Span], len: usize, spare: Span) -> Result<usize> {
+pub fn start(
+    stream: &mut Stream,
+    frame: &Frame,
+    data: &[Span],
+    len: usize,
+    loan: Loan,
+    spare: Span,
+) -> usize {
     if len > SHORT_BYTES {
-        return write(socket, frame, data, 0);
+        return write(stream, frame, data, 0, loan);
     }
     spare.slice(0, Frame::BYTES).write(bytes_of(frame));
     gather(spare.slice(Frame::BYTES, len), data);
-    socket.write_span(spare.slice(0, Frame::BYTES + len))
+    stream.write_span(spare.slice(0, Frame::BYTES + len))
 }
 
 #[derive(Default)]
@@ -65,10 +75,12 @@ impl Outbox {
     }
 
     /// Writes until the socket is full, and says whether anything went.
-    pub fn flush(&mut self, socket: &Socket) -> Result<bool> {
+    pub fn flush(&mut self, stream: &mut Stream) -> bool {
         let mut has_moved = false;
         while let Some(first) = self.0.front_mut() {
-            let written = write(socket, &first.frame, &first.data, first.sent)?;
+            let loan = if let Owner::Task(loan) = first.owner { loan } else { OWN_LOAN };
+            let written = write(stream, &first.frame, &first.data, first.sent, loan);
+            stream.settle(OWN_LOAN);
             first.sent += written;
             has_moved |= written > 0;
             if first.sent < Frame::BYTES + total(&first.data) {
@@ -76,7 +88,7 @@ impl Outbox {
             }
             self.0.pop_front();
         }
-        Ok(has_moved)
+        has_moved
     }
 
     pub fn holds(&self, loan: Loan) -> bool {

@@ -14,7 +14,7 @@ pub fn after(span: Span, skipped: usize) -> Span {
 
 /// The first `len` bytes.
 #[inline]
-pub fn first(spans: &[Span], mut len: usize) -> impl Iterator<Item = Span> {
+pub fn first(spans: &[Span], mut len: usize) -> impl Iterator<Item = Span> + Clone {
     spans.iter().filter_map(move |span| {
         let taken = len.min(span.len());
         len -= taken;
@@ -24,7 +24,7 @@ pub fn first(spans: &[Span], mut len: usize) -> impl Iterator<Item = Span> {
 
 /// What is left after `skipped` bytes.
 #[inline]
-pub fn rest(spans: &[Span], mut skipped: usize) -> impl Iterator<Item = Span> {
+pub fn rest(spans: &[Span], mut skipped: usize) -> impl Iterator<Item = Span> + Clone {
     spans.iter().filter_map(move |&span| {
         let start = skipped.min(span.len());
         skipped -= start;

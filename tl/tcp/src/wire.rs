@@ -1,88 +1,52 @@
-//! What contexts tell each other: a card out of band, a hello and its answer, and then frames.
+//! What contexts tell each other: a card out of band, a few words in the handshake, and then frames.
 
-use std::hash::Hasher;
 use std::net::SocketAddr;
 
-use bytemuck::{Pod, Zeroable, bytes_of};
+use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
-use siphasher::sip128::{Hasher128, SipHasher};
-use tutti_component::{Result, bail, error};
+use tutti_component::Result;
 use tutti_engine::Header;
+use tutti_net::{Fault, Key, Service};
 
 use crate::config::ChannelBounds;
+
+pub const SERVICE: Service = Service { mark: *b"tutti-c2", covers_address: true };
 
 /// The most data bytes in a frame.
 pub const MAX_MESSAGE: usize = 1 << 20;
 /// Up to this many data bytes, a copy next to the frame costs less than the kernel's walk over a vector.
 pub const SHORT_BYTES: usize = 2048;
 
-/// The key to one context's door. It never crosses a connection: only proofs made with it do.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Secret([u8; 16]);
-
-pub type Proof = [u8; 16];
-
-impl Secret {
-    pub fn random() -> Result<Self> {
-        random().map(Self)
-    }
-}
-
-fn random() -> Result<[u8; 16]> {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(|cause| error!(NoResource, "no random number: {cause}"))?;
-    Ok(bytes)
-}
-
 /// How to reach a context.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Card {
-    pub secret: Secret,
+    pub key: Key,
     pub addresses: Vec<SocketAddr>,
     pub channels: ChannelBounds,
 }
 
-/// What a proof vouches for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Claim {
-    /// The dialer belongs to the job.
-    Member,
-    /// The door has taken this connection as the channel.
-    Welcome,
-    /// The channel is open, or about to be, over another connection.
-    Taken,
-}
-
-/// The first bytes from a dialer, which the door answers with one [`Proof`] or by hanging up.
-#[derive(Clone, Copy, Pod, Zeroable)]
+/// What a dialer says in the handshake.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Hello {
     /// The dialer's endpoint.
     pub from: u64,
     pub channel: u64,
-    nonce: [u8; 16],
-    proof: Proof,
+    /// The bytes that it has received on the channel.
+    pub received: u64,
+    /// The number of this dial on the channel, from 1.
+    pub dial: u64,
+    pub unused: [u64; 2],
 }
 
-impl Hello {
-    pub fn new(secret: &Secret, dialed: SocketAddr, from: u64, channel: usize) -> Result<Self> {
-        let hello = Self { from, channel: channel as u64, nonce: random()?, proof: Proof::default() };
-        Ok(Self { proof: hello.prove(Claim::Member, secret, dialed), ..hello })
-    }
-
-    /// A proof covers the address dialed, so a stranger who answers at one of a peer's addresses
-    /// cannot pass the hello on to another.
-    pub fn prove(&self, claim: Claim, secret: &Secret, dialed: SocketAddr) -> Proof {
-        let mut hasher = SipHasher::new_with_key(&secret.0);
-        hasher.write(&bytes_of(self)[..std::mem::offset_of!(Self, proof)]);
-        hasher.write(format!("{} {} {}", claim as u8, dialed.ip(), dialed.port()).as_bytes());
-        hasher.finish128().as_bytes()
-    }
-
-    pub fn is_from_member(&self, secret: &Secret, dialed: SocketAddr) -> bool {
-        // As integers, so that the time taken does not tell how many bytes were right.
-        u128::from_ne_bytes(self.proof) == u128::from_ne_bytes(self.prove(Claim::Member, secret, dialed))
-    }
+/// What the listener answers.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Answer {
+    /// The bytes that it has received on the channel, or `u64::MAX` if it cannot resume.
+    pub received: u64,
+    /// Its own dials so far. It has given them up, though a hello of theirs may yet arrive.
+    pub dials: u64,
 }
 
 /// What goes in front of a message's data.
@@ -107,7 +71,7 @@ impl Frame {
     #[inline]
     pub fn checked_len(&self) -> Result<usize> {
         if self.mark != Self::MARK || self.len as usize > MAX_MESSAGE {
-            bail!(Failed, "it sent bytes that are not a message");
+            return Err(Fault::Junk.error());
         }
         Ok(self.len as usize)
     }

@@ -11,7 +11,7 @@ use clap::Args;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tutti::registry;
 use tutti::settings::Config;
-use tutti_aggregator::{Key, Limits};
+use tutti_aggregator::{Limits, read_key};
 use tutti_component::Component;
 
 use crate::words;
@@ -36,7 +36,7 @@ pub struct Flags {
 pub fn main(flags: &Flags) -> Result<ExitCode> {
     let config = Config::read(None);
     tutti::log::init(&config);
-    let key = Key::read(&flags.key_file)?;
+    let key = read_key(&flags.key_file)?;
     if flags.key_file.metadata()?.permissions().mode() & 0o004 != 0 {
         crate::complain(format_args!("every user may read the key in {}", flags.key_file.display()));
     }

@@ -2,22 +2,20 @@
 
 use std::fmt;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::os::fd::OwnedFd;
-use std::time::Duration;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+use rustix::io::Errno;
 use rustix::process::geteuid;
 use tutti_component::{Result, bail, error};
+use tutti_net::Address::{Tcp, Unix};
+use tutti_net::{Fault, Key, Listener, Route};
 
 use super::Job;
-use super::link::digest;
+use super::credentials::digest;
+use super::message::SERVICE;
 
 /// From PyTorch's store to the rendezvous. Jobs that share a host tend to take neighbouring ports.
 const STORE_PORT_DISTANCE: u16 = 1013;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// The kernel lowers this to its own limit.
-const BACKLOG: i32 = i32::MAX;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Address {
@@ -56,82 +54,52 @@ impl Address {
         }
     }
 
-    /// A listening socket that does not block.
-    pub fn listen(&self) -> Result<OwnedFd> {
-        let listening = || -> io::Result<OwnedFd> {
-            let socket = match self {
-                Self::Local(name) => {
-                    let socket = unix_socket()?;
-                    net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
-                    socket
-                }
-                Self::Tcp { host, port } if host == "localhost" || host.parse::<IpAddr>().is_ok() => {
-                    TcpListener::bind((&**host, *port))?.into()
-                }
-                // A host's own name often means loopback to itself, and something else to others.
-                Self::Tcp { port, .. } => match TcpListener::bind((Ipv6Addr::UNSPECIFIED, *port)) {
-                    Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
-                        TcpListener::bind((Ipv4Addr::UNSPECIFIED, *port))?.into()
+    /// Listens for those who have `key`.
+    pub fn listen(&self, key: Key) -> Result<Listener> {
+        let listening = || -> Result<Listener, Errno> {
+            let mut listener = Listener::new(SERVICE, key)?;
+            let mut listen = |ip: IpAddr, port| listener.listen(Tcp(SocketAddr::new(ip, port)));
+            match self {
+                Self::Tcp { host, port } if host != "localhost" && host.parse::<IpAddr>().is_err() => {
+                    // A host's own name often means loopback to itself, and something else to others.
+                    match listen(Ipv6Addr::UNSPECIFIED.into(), *port) {
+                        Err(errno) if errno != Errno::ADDRINUSE => {
+                            listen(Ipv4Addr::UNSPECIFIED.into(), *port)?
+                        }
+                        both_families => both_families?,
                     }
-                    both_families => both_families?.into(),
-                },
-            };
-            net::listen(&socket, BACKLOG)?;
-            rustix::io::ioctl_fionbio(&socket, true)?;
-            Ok(socket)
+                }
+                _ => {
+                    let mut outcome = Err(Errno::ADDRNOTAVAIL);
+                    for route in self.routes().unwrap_or_default() {
+                        if outcome.is_err_and(|errno| errno != Errno::ADDRINUSE) {
+                            outcome = listener.listen(route.address);
+                        }
+                    }
+                    outcome?
+                }
+            }
+            Ok(listener)
         };
-        listening().map_err(|cause| {
-            let hint = match cause.kind() {
-                io::ErrorKind::AddrInUse => "; another program, job or rank 0 has it",
-                io::ErrorKind::AddrNotAvailable => "; UCC_RENDEZVOUS must name the host of rank 0",
+        listening().map_err(|errno| {
+            let hint = match errno {
+                Errno::ADDRINUSE => "; another program, job or rank 0 has it",
+                Errno::ADDRNOTAVAIL => "; UCC_RENDEZVOUS must name the host of rank 0",
                 _ => "",
             };
-            error!(NoResource, "rank 0 cannot listen at {self}: {cause}{hint}")
+            error!(NoResource, "rank 0 cannot listen at {self}: {}{hint}", Fault::Os(errno))
         })
     }
 
-    /// One attempt to reach the listener.
-    pub fn connect(&self) -> io::Result<OwnedFd> {
-        let socket = match self {
-            Self::Local(name) => {
-                let socket = unix_socket()?;
-                net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
-                socket
-            }
+    /// The ways to rank 0. Looking a name up blocks.
+    pub fn routes(&self) -> io::Result<Vec<Route>> {
+        Ok(match self {
+            Self::Local(name) => vec![Unix(name.clone()).into()],
             Self::Tcp { host, port } => {
-                let nowhere = Err(io::ErrorKind::AddrNotAvailable.into());
-                let candidates = (&**host, *port).to_socket_addrs()?;
-                candidates.fold(nowhere, |earlier, candidate| earlier.or_else(|_| connect_tcp(candidate)))?
+                (&**host, *port).to_socket_addrs()?.map(Tcp).map(Route::from).collect()
             }
-        };
-        self.vet(&socket)?;
-        Ok(socket)
+        })
     }
-
-    /// Readies a new connection, or refuses it because of who is at its other end.
-    pub fn vet(&self, socket: &OwnedFd) -> io::Result<()> {
-        match self {
-            Self::Local(_) if sockopt::socket_peercred(socket)?.uid == geteuid() => Ok(()),
-            Self::Local(_) => Err(io::Error::other("the other end belongs to another user")),
-            Self::Tcp { .. } => Ok(sockopt::set_tcp_nodelay(socket, true)?),
-        }
-    }
-}
-
-fn unix_socket() -> io::Result<OwnedFd> {
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    Ok(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?)
-}
-
-fn connect_tcp(address: SocketAddr) -> io::Result<OwnedFd> {
-    let stream = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?;
-    // A socket that is given the very port that it dials connects to itself.
-    if stream.local_addr()? == stream.peer_addr()? {
-        // A reset frees the port for rank 0 at once.
-        sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
-        return Err(io::ErrorKind::ConnectionRefused.into());
-    }
-    Ok(stream.into())
 }
 
 impl fmt::Display for Address {

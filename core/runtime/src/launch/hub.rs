@@ -1,146 +1,209 @@
 //! Rank 0's side of the rendezvous.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::os::fd::OwnedFd;
+use std::collections::BTreeMap;
+use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::io::Errno;
-use rustix::net::{SocketFlags, accept_with};
+use rustix::event::{PollFd, PollFlags};
 use tutti_component::{Error, Rank, Result, bail, error};
+use tutti_net::{Fault, Incoming, Listener};
 
-use super::link::{self, Hello, Kind, Link};
-use super::{Address, Job};
+use super::message::{self, Body, Break, Hello, Link};
+use super::{Address, Credentials, Job};
 use crate::raw::Oob;
 
-/// The most connections that have not said who they are. The oldest makes way for a new one, and
-/// comes back if it was a rank.
-const MAX_STRANGERS: usize = 64;
+/// How long a rank whose connection was reset has to dial again. A rank that is killed may leave a reset too.
+const REDIAL_TIME: Duration = Duration::from_secs(5);
 /// The most ranks that a message lists.
 const MAX_NAMED: usize = 16;
 
+struct Client {
+    process: u64,
+    /// The connection, or else when it was reset.
+    link: Result<Link, Instant>,
+    /// Its part of the present round.
+    part: Option<Vec<u8>>,
+}
+
 pub(super) struct Hub {
-    spokes: BTreeMap<Rank, Link>,
+    /// It stays open for ranks that dial again.
+    listener: Option<Listener>,
+    clients: BTreeMap<Rank, Client>,
     timeout: Duration,
     deadline: Instant,
-    /// Each rank's part of the present allgather.
-    parts: Vec<Option<Vec<u8>>>,
-    /// Its result, while that is being sent.
+    /// The rounds whose results have been queued, and the last of those.
+    rounds: u64,
+    result: Option<Body>,
+    /// This rank's part of the present round, until all parts have come.
+    own_part: Option<Vec<u8>>,
+    /// The result, while it is being sent.
     gathered: Option<Vec<u8>>,
 }
 
 impl Hub {
     pub fn alone() -> Self {
-        Self::new(Duration::ZERO)
+        Self::new(None, Duration::ZERO)
     }
 
-    fn new(timeout: Duration) -> Self {
-        let deadline = Instant::now() + timeout;
-        Self { spokes: BTreeMap::new(), timeout, deadline, parts: Vec::new(), gathered: None }
+    fn new(listener: Option<Listener>, timeout: Duration) -> Self {
+        let (clients, deadline) = (BTreeMap::new(), Instant::now() + timeout);
+        Self { listener, clients, timeout, deadline, rounds: 0, result: None, own_part: None, gathered: None }
     }
 
     /// Listens until all other ranks have arrived.
-    pub fn assemble(job: &Job, address: &Address, timeout: Duration) -> Result<Self> {
-        let mut hub = Self::new(timeout);
-        // The listener closes before any rank goes on, so a later meeting cannot reach this one.
-        let outcome = hub.admit_all(job, address, address.listen()?);
-        hub.share(outcome)?;
-        hub.broadcast(Kind::Assembled, &[]);
-        Ok(hub)
+    pub fn assemble(
+        job: &Job,
+        address: &Address,
+        credentials: Credentials,
+        timeout: Duration,
+    ) -> Result<Self> {
+        // A shortage is reported once it shows, when it can be told to the ranks that have come.
+        tutti_net::ensure_descriptors(job.size.into());
+        let mut hub = Self::new(Some(address.listen(credentials.key)?), timeout);
+        let outcome = hub.admit_all(job, address, credentials).and_then(|()| hub.publish(&[]));
+        hub.share(outcome).map(|()| hub)
     }
 
-    fn admit_all(&mut self, job: &Job, address: &Address, listener: OwnedFd) -> Result<()> {
+    fn admit_all(&mut self, job: &Job, address: &Address, credentials: Credentials) -> Result<()> {
         let began = Instant::now();
-        let mut strangers = VecDeque::new();
         let mut last_refusal = String::new();
         while self.size() < job.size {
             if Instant::now() >= self.deadline {
-                let absent = named((1..job.size).filter(|rank| !self.spokes.contains_key(rank)));
+                let absent = named((1..job.size).filter(|rank| !self.clients.contains_key(rank)));
                 let waited = began.elapsed().as_secs_f64();
                 let limit = format_args!("within {waited:.0} s (UCC_RENDEZVOUS_TIMEOUT)");
                 bail!(TimedOut, "{absent} of {} did not arrive at {address} {limit}{last_refusal}", job.size);
+            } else if let Some(fault) = self.listener.as_ref().and_then(Listener::shortage) {
+                bail!(NoResource, "rank 0 needs a descriptor for each of {} ranks: {fault}", job.size);
             }
-            let sockets = self.spokes.values().chain(&strangers).map(Link::socket);
-            let news = link::await_news(sockets.chain([&listener]), self.deadline);
-            // An admitted rank has nothing to say until all have arrived.
-            if let Some((&rank, _)) = self.spokes.keys().zip(news).find(|(_, has_news)| *has_news) {
-                return Err(departure(rank));
-            }
-            strangers.extend(accept(&listener, address, job)?);
-            for mut stranger in std::mem::take(&mut strangers) {
-                match stranger.receive(Kind::Hello, Hello::BYTES) {
-                    Ok(None) => strangers.push_back(stranger),
-                    Ok(Some(body)) => {
-                        if let Err(refusal) = self.admit(job, &Hello::decode(&body), stranger) {
-                            last_refusal = format!("; a process was refused because {refusal}");
-                        }
-                    }
-                    Err(_) => {}
+            self.wait();
+            for incoming in self.serve()? {
+                if let Err(refusal) = self.admit(job, credentials, incoming) {
+                    last_refusal = format!("; a process was refused because {refusal}");
                 }
             }
-            strangers.drain(..strangers.len().saturating_sub(MAX_STRANGERS));
         }
         Ok(())
     }
 
-    fn admit(&mut self, job: &Job, hello: &Hello, mut link: Link) -> Result<()> {
-        let Hello { rank, size, .. } = *hello;
-        let refusal = if hello.job != link::digest(&job.name) {
+    fn wait(&self) {
+        let Some(listener) = &self.listener else { return };
+        let links =
+            self.clients.values().filter_map(|client| client.link.as_ref().ok()?.connection.interest());
+        let mut sockets: Vec<_> = links.chain([PollFd::new(listener.poller(), PollFlags::IN)]).collect();
+        let redials =
+            self.clients.values().filter_map(|client| Some(*client.link.as_ref().err()? + REDIAL_TIME));
+        tutti_net::wait(&mut sockets, redials.chain(listener.deadline()).chain([self.deadline]).min());
+    }
+
+    fn admit(&mut self, job: &Job, credentials: Credentials, incoming: Incoming) -> Result<()> {
+        let Hello { job: name, allocation, rank, size, process, patience, rounds } =
+            bytemuck::cast(incoming.words);
+        let has_key = !incoming.is_guest;
+        let Some(mut link) = incoming.accept([0; 2]).map(Link::new) else { return Ok(()) };
+        let refusal = if !has_key {
+            error!(InvalidParam, "it lacks the job's secret")
+        } else if !credentials.admit(name, allocation) || rounds > 0 {
             error!(InvalidParam, "it belongs to another job")
         } else if size != job.size {
             error!(InvalidParam, "it counts {size} ranks, but rank 0 counts {}", job.size)
         } else if rank >= size {
             error!(InvalidParam, "rank {rank} is outside a job of {size} ranks")
-        } else if rank == 0 || self.spokes.contains_key(&rank) {
+        } else if rank == 0 || self.clients.contains_key(&rank) {
             error!(InvalidParam, "another process is rank {rank} already")
         } else {
             // Only the hub knows who is missing, so it gives up when the first rank would.
-            self.deadline = self.deadline.min(Instant::now() + Duration::from_millis(hello.patience.into()));
-            link.send(link::message(Kind::Admitted, &[]));
-            self.spokes.insert(rank, link);
+            self.deadline = self.deadline.min(Instant::now() + Duration::from_millis(patience.min(1 << 40)));
+            self.clients.insert(rank, Client { process, link: Ok(link), part: None });
             return Ok(());
         };
-        link.send(link::failure(&refusal));
+        link.send_failure(&refusal);
         Err(refusal)
     }
 
-    fn broadcast(&mut self, kind: Kind, body: &[u8]) {
-        let message = link::message(kind, body);
-        self.spokes.values_mut().for_each(|spoke| spoke.send(message.clone()));
+    /// Takes back the ranks that dial again, and gives any other dialers. It fails if a rank has gone.
+    fn serve(&mut self) -> Result<Vec<Incoming>> {
+        let mut newcomers = Vec::new();
+        for incoming in self.listener.iter_mut().flat_map(|listener| listener.poll(Instant::now())) {
+            let hello: Hello = bytemuck::cast(incoming.words);
+            match self.clients.get_mut(&hello.rank).filter(|client| client.process == hello.process) {
+                None => newcomers.push(incoming),
+                Some(client) => {
+                    client.link = incoming.accept([0; 2]).map(Link::new).ok_or_else(Instant::now);
+                    if let (Ok(link), Some(result)) = (&mut client.link, &self.result) {
+                        link.send(self.rounds - 1, result);
+                    }
+                }
+            }
+        }
+        let is_sending = self.gathered.is_some();
+        let expected = self.own_part.as_ref().map(Vec::len);
+        for (&rank, client) in &mut self.clients {
+            let outcome = match (&mut client.link, expected) {
+                (Err(reset_at), _) if reset_at.elapsed() >= REDIAL_TIME => return Err(departure(rank)),
+                (Err(_), _) => continue,
+                (Ok(link), Some(len)) if client.part.is_none() => {
+                    link.receive(self.rounds, len).map(|part| client.part = part)
+                }
+                // A rank that has the last result may rightly have closed its connection.
+                (Ok(link), _) if is_sending && !link.connection.has_output() => continue,
+                // Its part of a round that this rank has yet to start stays unread.
+                (Ok(link), _) => {
+                    link.connection.flush();
+                    link.connection.stream.check_connection();
+                    link.connection.stream.last_fault().map_or(Ok(()), |fault| Err(fault.into()))
+                }
+            };
+            match outcome {
+                Ok(()) => {}
+                Err(Break::Fault(Fault::Os(_))) => client.link = Err(Instant::now()),
+                Err(_) => return Err(departure(rank)),
+            }
+        }
+        Ok(newcomers)
+    }
+
+    fn links(&mut self) -> impl Iterator<Item = &mut Link> {
+        self.clients.values_mut().filter_map(|client| client.link.as_mut().ok())
+    }
+
+    /// Ends a round.
+    fn publish(&mut self, result: &[u8]) -> Result<()> {
+        let (round, result) = (self.rounds, message::body(result)?);
+        self.links().for_each(|link| link.send(round, &result));
+        self.rounds += 1;
+        self.result = Some(result);
+        Ok(())
     }
 
     /// Passes a failure on to every rank.
     fn share<T>(&mut self, outcome: Result<T>) -> Result<T> {
         outcome.inspect_err(|error| {
-            let message = link::failure(error);
-            self.spokes.values_mut().for_each(|spoke| spoke.send(message.clone()));
+            self.links().for_each(|link| link.send_failure(error));
+            self.listener = None;
         })
     }
 
     fn advance(&mut self) -> Result<Option<Vec<u8>>> {
-        if self.gathered.is_none() {
-            let len = self.parts[0].as_ref().map_or(0, Vec::len);
-            for (&rank, spoke) in &mut self.spokes {
-                let part = spoke.receive(Kind::Data, len).map_err(|_| departure(rank))?;
-                if part.is_some() && std::mem::replace(&mut self.parts[rank as usize], part).is_some() {
-                    return Err(departure(rank));
-                }
-            }
-            if self.parts.iter().all(Option::is_some) {
-                let gathered: Vec<u8> = self.parts.iter().flatten().flatten().copied().collect();
-                self.broadcast(Kind::Data, &gathered);
-                self.gathered = Some(gathered);
-            }
+        // A newcomer is dropped and dials again. It may be a rank that has gone on to its next rendezvous.
+        self.serve()?;
+        if let Some(mut gathered) = self.own_part.take_if(|_| self.clients.values().all(|c| c.part.is_some()))
+        {
+            gathered.extend(self.clients.values_mut().filter_map(|client| client.part.take()).flatten());
+            self.publish(&gathered)?;
+            self.gathered = Some(gathered);
         }
-        let is_late = |(&rank, spoke): (&Rank, &mut Link)| {
-            (!spoke.flush() || self.parts[rank as usize].is_none()).then_some(rank)
+        let is_late = |(_, client): &(&Rank, &Client)| match self.gathered {
+            Some(_) => client.link.as_ref().map_or(true, |link| link.connection.has_output()),
+            None => client.part.is_none(),
         };
-        let late: Vec<_> = self.spokes.iter_mut().filter_map(is_late).collect();
-        if late.is_empty() {
+        let mut late = self.clients.iter().filter(is_late).map(|(&rank, _)| rank).peekable();
+        if late.peek().is_none() {
             Ok(self.gathered.take())
         } else if Instant::now() < self.deadline {
             Ok(None)
         } else {
-            let (late, timeout) = (named(late.into_iter()), self.timeout);
+            let (late, timeout) = (named(late), self.timeout);
             bail!(TimedOut, "{late} stalled during start-up for {timeout:?} (UCC_RENDEZVOUS_TIMEOUT)")
         }
     }
@@ -152,12 +215,11 @@ impl Oob for Hub {
     }
 
     fn size(&self) -> Rank {
-        self.spokes.len() as Rank + 1
+        self.clients.len() as Rank + 1
     }
 
     fn start(&mut self, contribution: Vec<u8>) -> Result<()> {
-        self.parts = vec![None; self.size() as usize];
-        self.parts[0] = Some(contribution);
+        self.own_part = Some(contribution);
         self.deadline = Instant::now() + self.timeout;
         Ok(())
     }
@@ -168,24 +230,31 @@ impl Oob for Hub {
     }
 
     fn check(&mut self) -> Result<()> {
-        let gone = self.spokes.iter().find(|(_, spoke)| spoke.is_closed()).map(|(&rank, _)| departure(rank));
-        self.share(gone.map_or(Ok(()), Err))
+        let outcome = self.serve().map(drop);
+        self.share(outcome)
     }
 }
 
-/// The next connection, if one is waiting and may talk to this user.
-fn accept(listener: &OwnedFd, address: &Address, job: &Job) -> Result<Option<Link>> {
-    match accept_with(listener, SocketFlags::CLOEXEC) {
-        Ok(socket) => Ok(address.vet(&socket).is_ok().then(|| Link::new(socket))),
-        Err(cause @ (Errno::MFILE | Errno::NFILE)) => {
-            bail!(
-                NoResource,
-                "rank 0 needs a descriptor for each of {} ranks: {cause}; raise ulimit -n",
-                job.size
-            )
+impl Drop for Hub {
+    /// Stays until the last result has reached every host, in case a reset loses it.
+    fn drop(&mut self) {
+        let deadline = Instant::now() + REDIAL_TIME;
+        while self.listener.is_some() && Instant::now() < deadline {
+            self.clients.retain(|_, client| {
+                let Ok(Link { connection, .. }) = &mut client.link else { return true };
+                connection.stream.check_connection();
+                match connection.stream.socket() {
+                    Some(socket) if socket.peer_address().is_none() => false,
+                    Some(socket) => connection.has_output() || socket.unacknowledged() > Some(0),
+                    None => connection.stream.last_fault() != Some(Fault::Closed),
+                }
+            });
+            if self.clients.is_empty() {
+                return;
+            }
+            _ = self.serve();
+            thread::sleep(Duration::from_micros(200));
         }
-        // Any other error concerns that one connection.
-        Err(_) => Ok(None),
     }
 }
 

@@ -4,9 +4,10 @@
 //! every other rank connects as a `spoke`, and the allgathers of set-up run over that star.
 
 mod address;
+mod credentials;
 mod hub;
 mod job;
-mod link;
+mod message;
 mod spoke;
 #[cfg(test)]
 mod tests;
@@ -16,7 +17,9 @@ use std::time::Duration;
 use tutti_component::{Rank, Result};
 
 use self::address::Address;
+use self::credentials::Credentials;
 pub use self::job::{JOB_VARIABLE, Job, RANK_VARIABLE, SIZE_VARIABLE};
+pub use self::message::fuzz_message;
 use crate::raw::Oob;
 use crate::settings::Config;
 use crate::settings::core::{RENDEZVOUS, RENDEZVOUS_TIMEOUT};
@@ -37,8 +40,9 @@ pub fn meet(job: &Job, config: &Config) -> Result<Box<dyn Oob>> {
         return Ok(Box::new(hub::Hub::alone()));
     }
     let address = Address::of(job, settings.text(&RENDEZVOUS))?;
+    let credentials = Credentials::new(job, |name| std::env::var_os(name));
     Ok(match job.rank {
-        0 => Box::new(hub::Hub::assemble(job, &address, timeout)?),
-        _ => Box::new(spoke::Spoke::arrive(job, &address, timeout)?),
+        0 => Box::new(hub::Hub::assemble(job, &address, credentials, timeout)?),
+        _ => Box::new(spoke::Spoke::arrive(job, &address, credentials, timeout)?),
     })
 }

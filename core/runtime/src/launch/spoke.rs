@@ -4,86 +4,172 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use tutti_component::{Error, Rank, Result, bail, error};
+use tutti_net::handshake::random;
+use tutti_net::{Dial, Dialed, Fault, Key, Patience, Route};
 
-use super::link::{self, Break, Hello, Kind, Link};
-use super::{Address, Job};
+use super::message::{self, Body, Break, Hello, Link, SERVICE};
+use super::{Address, Credentials, Job};
 use crate::raw::Oob;
 
 /// How much longer than the hub a spoke waits, so that it hears whom the hub blames.
 const HUB_LEEWAY: Duration = Duration::from_secs(5);
-const FIRST_RETRY: Duration = Duration::from_millis(1);
-const SLOWEST_RETRY: Duration = Duration::from_millis(200);
+/// How long one lookup of rank 0's name is used. A container's name may resolve late, or change.
+const LOOKUP_PERIOD: Duration = Duration::from_secs(2);
+const LOOKUP_PAUSE: Duration = Duration::from_millis(200);
 
 pub(super) struct Spoke {
-    rank: Rank,
-    size: Rank,
-    link: Link,
+    hello: Hello,
+    key: Key,
+    route: Route,
+    /// The connection, or else the dial that is to replace it.
+    link: Result<Link, Dial>,
     timeout: Duration,
     deadline: Instant,
-    /// The length of the present allgather's result.
-    gathered_len: usize,
+    /// This rank's part of the present round.
+    part: Option<Body>,
 }
 
 impl Spoke {
-    /// Calls on rank 0 until it answers, then waits until all ranks have arrived.
-    pub fn arrive(job: &Job, address: &Address, timeout: Duration) -> Result<Self> {
-        let deadline = Instant::now() + timeout;
-        let mut link = gain_admission(job, address, deadline, timeout)?;
-        if !await_signal(&mut link, Kind::Assembled, deadline + HUB_LEEWAY).map_err(hub_failure)? {
-            return Err(hub_stall(timeout));
+    /// Dials rank 0 until it answers, then waits until all ranks have arrived.
+    pub fn arrive(job: &Job, address: &Address, credentials: Credentials, timeout: Duration) -> Result<Self> {
+        let Credentials { key, job: name, allocation } = credentials;
+        let (deadline, process) = (Instant::now() + timeout, u64::from_ne_bytes(random()?));
+        let hello =
+            Hello { job: name, allocation, size: job.size, rank: job.rank, process, ..Hello::default() };
+        let (Dialed { socket, route, .. }, hello) = first_dial(hello, key, address, deadline, timeout)?;
+        let (link, deadline) = (Ok(Link::new(socket)), deadline + HUB_LEEWAY);
+        let mut spoke = Self { hello, key, route, link, timeout, deadline, part: None };
+        let blame = |error: Error| match error.status() {
+            tutti_component::Status::InvalidParam => {
+                error.during(format_args!("{address} refused rank {}", job.rank))
+            }
+            _ => error,
+        };
+        while spoke.poll().map_err(blame)?.is_none() {
+            match &spoke.link {
+                Ok(link) => link.connection.wait(deadline),
+                Err(dial) => tutti_net::wait(
+                    &mut Vec::from_iter(dial.interests()),
+                    Some(dial.deadline(Instant::now())),
+                ),
+            }
         }
-        Ok(Self { rank: job.rank, size: job.size, link, timeout, deadline, gathered_len: 0 })
+        Ok(spoke)
+    }
+
+    /// Resets the connection, as a firewall might.
+    #[cfg(test)]
+    pub fn reset(&mut self) {
+        if let Ok(Link { connection, .. }) = &mut self.link
+            && let Some(socket) = connection.stream.socket()
+        {
+            rustix::net::connect_unspec(socket).unwrap();
+            connection.stream.disconnect(rustix::io::Errno::CONNRESET.into());
+        }
+    }
+
+    /// The result of the present round, if it has come. A connection that was reset is replaced.
+    fn receive(&mut self) -> Result<Option<Vec<u8>>> {
+        let link = match &mut self.link {
+            Ok(link) => link,
+            Err(dial) => {
+                if let Some(dialed) = dial.advance(Instant::now()).map_err(|_| hub_departure())? {
+                    let mut link = Link::new(dialed.socket);
+                    self.part.iter().for_each(|part| link.send(self.hello.rounds, part));
+                    self.link = Ok(link);
+                }
+                return Ok(None);
+            }
+        };
+        let len = self.part.as_ref().map_or(0, |part| part.span().len()) * self.hello.size as usize;
+        match link.receive(self.hello.rounds, len) {
+            Ok(result) => Ok(result),
+            Err(Break::Told(error)) => Err(error),
+            Err(Break::Fault(Fault::Closed | Fault::Junk)) => Err(hub_departure()),
+            Err(Break::Fault(fault)) => {
+                let (words, patience) =
+                    (bytemuck::cast(self.hello), Patience::after(Some(fault), self.timeout));
+                self.link = Err(Dial::new(SERVICE, self.key, words, vec![self.route.clone()], patience));
+                Ok(None)
+            }
+        }
     }
 }
 
 impl Oob for Spoke {
     fn rank(&self) -> Rank {
-        self.rank
+        self.hello.rank
     }
 
     fn size(&self) -> Rank {
-        self.size
+        self.hello.size
     }
 
     fn start(&mut self, contribution: Vec<u8>) -> Result<()> {
-        self.gathered_len = contribution.len() * self.size as usize;
+        let part = self.part.insert(message::body(&contribution)?);
         self.deadline = Instant::now() + self.timeout + HUB_LEEWAY;
-        self.link.send(link::message(Kind::Data, &contribution));
+        self.link.iter_mut().for_each(|link| link.send(self.hello.rounds, part));
         Ok(())
     }
 
     fn poll(&mut self) -> Result<Option<Vec<u8>>> {
-        match self.link.receive(Kind::Data, self.gathered_len).map_err(hub_failure)? {
-            None if Instant::now() >= self.deadline => Err(hub_stall(self.timeout)),
-            gathered => Ok(gathered),
+        let result = self.receive()?;
+        if result.is_some() {
+            self.hello.rounds += 1;
+            self.part = None;
+        } else if Instant::now() >= self.deadline {
+            bail!(TimedOut, "rank 0 stalled during start-up for {:?} (UCC_RENDEZVOUS_TIMEOUT)", self.timeout);
         }
+        Ok(result)
     }
 
     fn check(&mut self) -> Result<()> {
         // No data is due, but the hub may have a failure to tell.
-        self.link.receive(Kind::Data, 0).map(drop).map_err(hub_failure)
+        // After a message, the first receive only notes that the socket had run dry.
+        self.receive().and_then(|_| self.receive()).map(drop)
     }
 }
 
-fn gain_admission(job: &Job, address: &Address, deadline: Instant, timeout: Duration) -> Result<Link> {
-    let Job { rank, size, .. } = *job;
-    let mut pause = FIRST_RETRY;
+/// Gives the connection, and the hello that it took.
+fn first_dial(
+    mut hello: Hello,
+    key: Key,
+    address: &Address,
+    deadline: Instant,
+    timeout: Duration,
+) -> Result<(Dialed, Hello)> {
+    let Hello { rank, size, .. } = hello;
     loop {
-        let obstacle = match address.connect().map(Link::new) {
-            Err(cause) => cause.to_string(),
-            Ok(mut link) => {
-                let patience = deadline.saturating_duration_since(Instant::now()).as_millis() as u32;
-                let hello = Hello { job: link::digest(&job.name), size, rank, patience };
-                link.send(link::message(Kind::Hello, &hello.encode()));
-                match await_signal(&mut link, Kind::Admitted, deadline + HUB_LEEWAY) {
-                    Ok(true) => return Ok(link),
-                    Ok(false) => "what listens there does not answer".into(),
-                    Err(Break::Closed) => "what listens there hangs up".into(),
-                    Err(Break::Junk) => {
-                        bail!(Failed, "what listens at {address} is not rank 0 of a Tutti job")
+        let obstacle = match address.routes() {
+            Err(cause) => {
+                thread::sleep(LOOKUP_PAUSE);
+                cause.to_string()
+            }
+            Ok(routes) => {
+                let now = Instant::now();
+                hello.patience = deadline.saturating_duration_since(now).as_millis() as u64;
+                let patience = Patience { silence: Duration::MAX, refusal: Duration::MAX };
+                let mut dial = Dial::new(SERVICE, key, bytemuck::cast(hello), routes, patience);
+                let mut outcome = dial.finish(deadline.min(now + LOOKUP_PERIOD));
+                if matches!(outcome, Ok(None)) && dial.is_connected() {
+                    outcome = dial.finish(Instant::now() + LOOKUP_PERIOD);
+                }
+                match outcome {
+                    Ok(Some(dialed)) => return Ok((dialed, hello)),
+                    Ok(None) => dial.report(),
+                    // A forwarded port hangs up until rank 0 listens behind it.
+                    Err(failure) if failure.error.message().ends_with("hangs up") => {
+                        thread::sleep(LOOKUP_PAUSE);
+                        failure.error.to_string()
                     }
-                    Err(Break::Told(why)) => {
-                        return Err(why.during(format_args!("{address} refused rank {rank}")));
+                    Err(failure) if !failure.is_stranger => return Err(failure.error),
+                    Err(failure) => {
+                        let advice = "if it should be, give all ranks the same TUTTI_SECRET";
+                        bail!(
+                            Failed,
+                            "what listens at {address} is not rank 0 of the job of rank {rank} ({}); {advice}",
+                            failure.error
+                        )
                     }
                 }
             }
@@ -92,29 +178,9 @@ fn gain_admission(job: &Job, address: &Address, deadline: Instant, timeout: Dura
             let limit = format_args!("within {timeout:?} (UCC_RENDEZVOUS_TIMEOUT)");
             bail!(TimedOut, "rank 0 of {size} did not arrive at {address} {limit}: {obstacle}");
         }
-        thread::sleep(pause);
-        pause = SLOWEST_RETRY.min(pause * 2);
     }
 }
 
-/// Waits for a message without a body, and says whether it came in time.
-fn await_signal(link: &mut Link, kind: Kind, deadline: Instant) -> Result<bool, Break> {
-    while link.receive(kind, 0)?.is_none() {
-        if Instant::now() >= deadline {
-            return Ok(false);
-        }
-        link::await_news([link.socket()], deadline);
-    }
-    Ok(true)
-}
-
-fn hub_failure(cause: Break) -> Error {
-    match cause {
-        Break::Told(error) => error,
-        Break::Closed | Break::Junk => error!(Failed, "rank 0 failed or left during start-up"),
-    }
-}
-
-fn hub_stall(timeout: Duration) -> Error {
-    error!(TimedOut, "rank 0 stalled during start-up for {timeout:?} (UCC_RENDEZVOUS_TIMEOUT)")
+fn hub_departure() -> Error {
+    error!(Failed, "rank 0 failed or left during start-up")
 }

@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 use rustix::net::addr::SocketAddrArg;
 use rustix::net::{self, SocketType, sockopt};
 use tutti_component::{Rank, Result, Status};
+use tutti_net::{Dial, Key, Patience};
 
-use super::link::{self, Hello, Kind, Link};
-use super::{Address, Job, hub::Hub, spoke::Spoke};
+use super::message::{Break, Hello, Link, SERVICE};
+use super::{Address, Credentials, Job, hub::Hub, spoke::Spoke};
 use crate::raw::Oob;
 
 /// Long enough never to pass, however loaded the machine.
@@ -43,12 +44,26 @@ fn tcp(host: &str) -> Option<(Address, u16)> {
     Some((Address::Tcp { host: host.into(), port }, port))
 }
 
+fn credentials(job: &Job, variables: &str) -> Credentials {
+    let pairs = || variables.split_whitespace().filter_map(|pair| pair.split_once('='));
+    Credentials::new(job, |name| Some(pairs().find(|pair| pair.0 == name)?.1.into()))
+}
+
 fn start(job: Job, address: &Address, timeout: Duration) -> JoinHandle<Result<Box<dyn Oob>>> {
-    let address = address.clone();
+    start_with("", job, address, timeout)
+}
+
+fn start_with(
+    variables: &str,
+    job: Job,
+    address: &Address,
+    timeout: Duration,
+) -> JoinHandle<Result<Box<dyn Oob>>> {
+    let (address, credentials) = (address.clone(), credentials(&job, variables));
     thread::spawn(move || -> Result<Box<dyn Oob>> {
         Ok(match job.rank {
-            0 => Box::new(Hub::assemble(&job, &address, timeout)?),
-            _ => Box::new(Spoke::arrive(&job, &address, timeout)?),
+            0 => Box::new(Hub::assemble(&job, &address, credentials, timeout)?),
+            _ => Box::new(Spoke::arrive(&job, &address, credentials, timeout)?),
         })
     })
 }
@@ -88,13 +103,11 @@ fn assert_works(mut channels: Vec<Box<dyn Oob>>) {
 
 /// A connection that the hub has admitted as `rank`, and that does nothing more.
 fn admitted(rank: Rank, size: Rank, address: &Address, patience: Duration) -> Link {
-    let mut link = Link::new(std::iter::repeat_with(|| address.connect()).find_map(Result::ok).unwrap());
-    let hello = Hello { job: link::digest(""), size, rank, patience: patience.as_millis() as u32 };
-    link.send(link::message(Kind::Hello, &hello.encode()));
-    while link.receive(Kind::Admitted, 0).ok().unwrap().is_none() {
-        link::await_news([link.socket()], Instant::now() + PATIENT);
-    }
-    link
+    let hello = Hello { size, rank, patience: patience.as_millis() as u64, process: 1, ..Hello::default() };
+    let patience = Patience { silence: PATIENT, refusal: PATIENT };
+    let mut dial =
+        Dial::new(SERVICE, Key::PUBLIC, bytemuck::cast(hello), address.routes().unwrap(), patience);
+    Link::new(dial.finish(Instant::now() + PATIENT).unwrap().unwrap().socket)
 }
 
 #[test]
@@ -191,8 +204,12 @@ fn absent_ranks_are_named_on_those_that_came() {
     for rank in [hub, impatient] {
         assert_fails(rank.join().unwrap(), Status::TimedOut, "ranks 1, 4 of 5 did not arrive");
     }
-    assert!(matches!(patient.receive(Kind::Assembled, 0), Err(link::Break::Told(_))));
-    assert_fails(Spoke::arrive(&job(1, 2), &local(), BRIEF), Status::TimedOut, "rank 0 of 2 did not arrive");
+    assert!(matches!(patient.receive(0, 0), Err(Break::Told(_))));
+    assert_fails(
+        start(job(1, 2), &local(), BRIEF).join().unwrap(),
+        Status::TimedOut,
+        "rank 0 of 2 did not arrive",
+    );
 }
 
 #[test]
@@ -212,19 +229,71 @@ fn misfits_are_refused_and_the_job_forms() {
 }
 
 #[test]
+fn only_the_same_allocation_or_the_same_secret_is_admitted() {
+    let ompi = "OMPI_MCA_orte_precondition_transports";
+    for address in [tcp("127.0.0.1").unwrap().0, local()] {
+        for (root, stranger, cause, member) in [
+            ("SLURM_JOB_ID=1", "SLURM_JOB_ID=2", "another job", "SLURM_JOB_ID=1"),
+            ("PBS_JOBID=1", "PBS_JOBID=2", "another job", ""),
+            (
+                "TUTTI_SECRET=a SLURM_JOB_ID=1",
+                "TUTTI_SECRET=b",
+                "different key",
+                "TUTTI_SECRET=a SLURM_JOB_ID=2",
+            ),
+            ("TUTTI_SECRET=a", "", "SECRET|secret", "TUTTI_SECRET=a"),
+            (&format!("{ompi}=1-2"), &format!("{ompi}=3-4"), "different key", &format!("{ompi}=1-2")),
+        ] {
+            let hub = start_with(root, job(0, 2), &address, PATIENT);
+            let refusal = start_with(stranger, job(1, 2), &address, PATIENT).join().unwrap().err().unwrap();
+            assert!(cause.split('|').any(|cause| refusal.message().contains(cause)), "{refusal}");
+            assert_eq!(assembled(vec![start_with(member, job(1, 2), &address, PATIENT), hub]).len(), 2);
+        }
+    }
+}
+
+#[test]
+fn a_reset_at_any_point_of_a_round_is_survived() {
+    let (address, _) = tcp("127.0.0.1").unwrap();
+    let hub = start(job(0, 2), &address, PATIENT);
+    let mut spoke = Spoke::arrive(&job(1, 2), &address, credentials(&job(1, 2), ""), PATIENT).unwrap();
+    let mut hub = hub.join().unwrap().unwrap();
+    for (round, len) in (0..24u8).zip([8, 4 << 20].into_iter().cycle()) {
+        hub.start(vec![round; len]).unwrap();
+        spoke.start(vec![!round; len]).unwrap();
+        let mut results = [None, None];
+        for step in 0.. {
+            if step == usize::from(round / 2) {
+                spoke.reset();
+            }
+            for (channel, result) in [&mut *hub, &mut spoke].into_iter().zip(&mut results) {
+                match result {
+                    None => *result = channel.poll().unwrap(),
+                    Some(_) => channel.check().unwrap(),
+                }
+            }
+            if results.iter().all(Option::is_some) {
+                break;
+            }
+        }
+        assert!(
+            results.into_iter().all(|result| result == Some([vec![round; len], vec![!round; len]].concat()))
+        );
+    }
+}
+
+#[test]
 fn junk_and_silence_are_dropped_and_the_job_forms() {
     let (address, port) = tcp("127.0.0.1").unwrap();
     let mut ranks = start_all(&[0], 2, &address);
-    std::iter::repeat_with(|| address.connect()).find_map(Result::ok).unwrap();
-    let connect = || TcpStream::connect(("127.0.0.1", port)).unwrap();
-    let is_dropped = |mut stream: &TcpStream| !matches!(stream.read(&mut [0]), Ok(1));
-    let mut endless = link::message(Kind::Hello, &[]).to_vec();
-    endless[8..].fill(0xff);
-    for junk in [&b"GET / HTTP/1.1\r\n"[..], b"?", &endless] {
-        let mut stream = connect();
-        stream.write_all(junk).unwrap();
-        assert!(is_dropped(&stream));
-    }
+    let connect =
+        || std::iter::repeat_with(|| TcpStream::connect(("127.0.0.1", port))).find_map(Result::ok).unwrap();
+    // It returns once the hub has hung up, after a challenge and perhaps a refusal.
+    let is_dropped =
+        |mut stream: &TcpStream| stream.read_to_end(&mut Vec::new()).map_or(true, |len| len < 100);
+    let mut junk = connect();
+    junk.write_all(&b"GET / HTTP/1.1\r\n".repeat(9)).unwrap();
+    assert!(is_dropped(&junk));
     let silent: Vec<_> = (0..70).map(|_| connect()).collect();
     assert!(is_dropped(&silent[0]));
     ranks.extend(start_all(&[1], 2, &address));
@@ -238,7 +307,7 @@ fn another_service_at_the_address_is_reported() {
     let rank = start(job(1, 2), &address, PATIENT);
     let (mut stream, _) = service.accept().unwrap();
     stream.write_all(b"220 ready\r\n").unwrap();
-    assert_fails(rank.join().unwrap(), Status::Failed, "is not rank 0 of a Tutti job");
+    assert_fails(rank.join().unwrap(), Status::Failed, "another program, or another version of Tutti");
 }
 
 #[test]

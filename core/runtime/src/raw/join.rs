@@ -15,6 +15,7 @@ use std::task::Poll;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tutti_component::{Error, PeerId, Result, bail, error};
+use tutti_net::Key;
 
 use super::connecting::{Connecting, Verdict};
 use super::group::Group;
@@ -42,8 +43,8 @@ pub(super) struct Greeting {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Card {
     pub placement: Placement,
-    /// The secret of its watch, or why it has none.
-    pub watch: Result<u128, String>,
+    /// The key of its watch, or why it has none.
+    pub watch: Result<Key, String>,
     /// If any rank says so, the group's watches connect only within each node.
     pub watches_node_only: bool,
     pub layers: Vec<String>,
@@ -72,6 +73,7 @@ pub(super) async fn join(context: Context, oob: &mut dyn Oob) -> Result<Meeting>
     if oob.rank() >= oob.size() {
         bail!(InvalidParam, "out-of-band rank {rank} is not below the number of ranks, {}", oob.size());
     }
+    tutti_net::occupy_stdio();
     let has_company = oob.size() > 1;
     let (card, endpoint, home) = context.with(|core| {
         Ok((encode(&card(core, has_company)), core.teams.peers.endpoint(0), core.teams.home.clone()))
@@ -135,7 +137,8 @@ pub(super) fn setup_failure(cards: &[Card], culprit: usize, reason: &str) -> Err
 }
 
 fn card(core: &mut Scheduler, has_company: bool) -> Card {
-    let watch = if has_company { watching::start(core).map_err(|error| error.to_string()) } else { Ok(0) };
+    let watch =
+        if has_company { watching::start(core).map_err(|error| error.to_string()) } else { Ok(Key::PUBLIC) };
     let (layers, transports) = (core.layers.iter().map(|cl| cl.entry), core.transports.open.iter());
     Card {
         placement: core.teams.peers.placement(0).clone(),

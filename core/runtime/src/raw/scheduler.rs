@@ -70,6 +70,7 @@ pub(super) struct Scheduler {
 
 impl Scheduler {
     pub fn open(context: Context, library: &Library, config: Config, ranks: u32) -> Result<Self> {
+        tutti_net::occupy_stdio();
         let endpoint = join::random()?;
         let (layers, transports) = components::open(library, &config, endpoint, ranks);
         let mut peers = Peers::default();
@@ -114,7 +115,7 @@ impl Scheduler {
         if let Some(watch) = &mut self.watch {
             is_plain &= !watch.needs_attention() && !self.patrol.is_alert;
             if is_plain {
-                task.journal_position = watch.begin(task.name, task.signature);
+                task.journal_position = watch.begin(task.owner, task.name, task.signature);
             }
         }
         let posted = match task.route {
@@ -148,14 +149,15 @@ impl Scheduler {
                 // The journal is the parent's, and there is no thread to tell.
                 self.patrol.aborts_on_error = false;
             } else {
-                task.journal_position = watch.begin(name, task.signature);
+                task.journal_position = watch.begin(task.owner, name, task.signature);
             }
             if watch.needs_attention() {
                 self.take_news();
             }
         }
-        if let Some(reason) = self.doom(id, None).filter(|_| !matches!(self.tasks[id].route, Route::Empty)) {
-            (self.tasks[id].is_known_to_all, self.tasks[id].failure) = (true, Some(reason.clone()));
+        if let Some(reason) = self.doom(id).filter(|_| !matches!(self.tasks[id].route, Route::Empty)) {
+            self.tasks[id].is_known_to_all = self.is_doom_known(id);
+            self.tasks[id].failure = Some(reason.clone());
             return Err(reason);
         } else if name.is_tagged() && self.running.first_named(name).is_some() {
             self.tasks[id].phase = Phase::Queued;
@@ -210,6 +212,7 @@ impl Scheduler {
             self.expire_deadlines();
         }
         self.polls = self.polls.wrapping_add(1);
+        self.patrol.has_moved |= activity == Activity::Moved;
         if (activity == Activity::Idle || self.polls.is_multiple_of(16))
             && self.watch.as_ref().is_some_and(|watch| watch.needs_attention() || self.patrol.is_due())
         {

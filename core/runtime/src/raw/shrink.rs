@@ -83,6 +83,9 @@ impl Shrinking {
                 team.context.rest_if_crowded();
                 if self.choice_among(self.attempts.len() - 1) != Ok(None) {
                     request.abort(error!(Failed, "another rank has ended the shrink"));
+                } else if team.context.with(|core| Ok(core.is_unproven(request.task)))? {
+                    // Ranks that knew of the departure sooner will never make this attempt.
+                    request.abort(error!(Failed, "a member has gone during the shrink"));
                 }
             }
             request.wait()

@@ -66,6 +66,7 @@ impl Team {
             let state = &core.teams[id];
             if let Some(watch) = &core.watch {
                 watch.add_team(
+                    id,
                     state.incarnation,
                     state.peers.iter().map(|&peer| core.teams.peers.endpoint(peer)).collect(),
                 );

@@ -46,7 +46,7 @@ impl Scheduler {
         task.trigger = trigger;
         task.request.set_status(Request::RUNNING);
         if let Some(watch) = &mut self.watch {
-            task.journal_position = watch.begin(task.name, task.signature);
+            task.journal_position = watch.begin(task.owner, task.name, task.signature);
         }
         match enqueued {
             Enqueued::Captured => return Ok(self.complete_in_post(id)),

@@ -2,16 +2,14 @@
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
 use std::task::Poll;
 use std::time::Duration;
 
-use rustix::net::addr::SocketAddrArg;
 use tutti_component::{Result, Status};
-use tutti_net::{Filter, LocalAddress};
+use tutti_net::{Interfaces, Key};
 
 use super::Context;
-use super::join::{Card, Greeting, random};
+use super::join::{Card, Greeting};
 use super::scheduler::Scheduler;
 use crate::registry::{self, Entry};
 use crate::settings::core::HOST_TIMEOUT;
@@ -21,14 +19,13 @@ use crate::watch::{Contact, Watch};
 pub(super) type Doors = Result<Vec<SocketAddr>, String>;
 pub(super) const DOORS_BYTES: usize = 256;
 
-/// Starts the watch if need be, and gives its secret.
-pub(super) fn start(core: &mut Scheduler) -> Result<u128> {
+/// Starts the watch if need be, and gives its key.
+pub(super) fn start(core: &mut Scheduler) -> Result<Key> {
     if core.watch.is_none() {
-        let secret = u128::from(random()?) << 64 | u128::from(random()?);
-        let host_timeout = Duration::from_secs(core.teams.config.core().number(&HOST_TIMEOUT).unwrap_or(30));
-        core.watch = Some(Watch::start(core.teams.peers.endpoint(0), secret, host_timeout)?);
+        let host_timeout = core.teams.config.core().number(&HOST_TIMEOUT).map(Duration::from_secs);
+        core.watch = Some(Watch::start(core.teams.peers.endpoint(0), host_timeout)?);
     }
-    Ok(core.watch.as_ref().map_or(0, |watch| watch.secret))
+    Ok(core.watch.as_ref().map_or(Key::PUBLIC, |watch| watch.key))
 }
 
 pub(super) fn doors(watching: &Result<Watching>) -> Doors {
@@ -45,18 +42,15 @@ fn is_node_only(cards: &[Card]) -> bool {
 /// A watch that is ready to meet a group.
 #[derive(Default)]
 pub(super) struct Watching {
-    /// This host's addresses.
-    ours: Vec<LocalAddress>,
+    interfaces: Interfaces,
     doors: Vec<SocketAddr>,
-    reserve: Vec<OwnedFd>,
 }
 
 impl Watching {
     pub fn prepare(core: &mut Scheduler, cards: &[Card]) -> Result<Self> {
         let Some(watch) = core.watch.as_mut().filter(|_| cards.len() > 1) else { return Ok(Self::default()) };
-        let reserve = watch.reserve(cards.len())?;
         if is_node_only(cards) || cards.iter().all(|card| card.placement.node == cards[0].placement.node) {
-            return Ok(Self { reserve, ..Self::default() });
+            return Watch::check_descriptors(cards.len()).map(|()| Self::default());
         }
         // It follows the user's choice of interfaces for whichever TL has one, in use or not.
         let has_choice = |entry: &&Entry| {
@@ -64,14 +58,13 @@ impl Watching {
         };
         let settings =
             registry::components().iter().find(has_choice).map(|entry| core.teams.config.settings(entry));
-        let ours = match tutti_net::local_addresses(&Filter::from_settings(&settings.unwrap_or_default())) {
-            Err(error) if error.status() == Status::NotSupported => Vec::new(),
+        let interfaces = match Interfaces::new(&settings.unwrap_or_default()) {
+            Err(error) if error.status() == Status::NotSupported => Interfaces::default(),
             found => found?,
         };
-        if watch.addresses.is_empty() {
-            watch.listen(ours.iter().map(|address| address.scoped(address.ip, 0)))?;
-        }
-        Ok(Self { ours, doors: watch.addresses.clone(), reserve })
+        let doors = watch.listen(&interfaces)?;
+        Watch::check_descriptors(cards.len())?;
+        Ok(Self { interfaces, doors })
     }
 
     pub async fn meet(
@@ -82,25 +75,26 @@ impl Watching {
         doors: &[Doors],
         rank: usize,
     ) -> Result<()> {
-        let contact = |((greeting, Card { placement, watch, .. }), doors): ((&Greeting, &Card), &Doors)| {
-            let doors = doors.as_deref().unwrap_or_default();
-            let addresses = match placement.node == cards[rank].placement.node {
-                true => vec![crate::watch::local_address(placement.pid, greeting.endpoint)],
-                false => {
-                    tutti_net::routes(&self.ours, doors, false).iter().map(SocketAddrArg::as_any).collect()
-                }
+        let contact =
+            |((greeting, Card { placement, watch, .. }), doors): ((&Greeting, &Card), &Doors)| Contact {
+                endpoint: greeting.endpoint,
+                key: watch.clone().unwrap_or_default(),
+                description: placement.to_string(),
+                node: placement.node,
+                local_pid: (placement.node == cards[rank].placement.node).then_some(placement.pid),
+                addresses: doors.clone().unwrap_or_default(),
             };
-            let secret = *watch.as_ref().unwrap_or(&0);
-            Contact { endpoint: greeting.endpoint, secret, description: placement.to_string(), addresses }
-        };
         let is_node_only = is_node_only(cards);
         let members = greetings.iter().zip(cards).zip(doors);
         let watched = members
             .filter(|((_, card), _)| !is_node_only || card.placement.node == cards[rank].placement.node);
         let group: Vec<_> = watched.map(contact).collect();
-        drop(self.reserve);
+        let members = greetings.iter().map(|greeting| greeting.endpoint).collect();
         context.with_if_open(|core| {
-            core.watch.as_mut().filter(|_| cards.len() > 1).map(|watch| watch.meet(group))
+            core.watch
+                .as_mut()
+                .filter(|_| cards.len() > 1)
+                .map(|watch| watch.meet(members, group, self.interfaces))
         });
         poll_fn(|_| match context.with(|core| Ok(core.watch.as_ref().is_none_or(Watch::has_met))) {
             Ok(false) => Poll::Pending,

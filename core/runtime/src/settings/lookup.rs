@@ -3,7 +3,7 @@
 use tutti_component::{Setting, Settings, TeamShape};
 
 use super::assignment::Assignment;
-use super::core::USE_TUNING;
+use super::core::{self, USE_TUNING};
 use super::owner::Owner;
 use super::{Config, value};
 
@@ -21,7 +21,10 @@ impl Config {
         setting: &Setting,
         shape: Option<&TeamShape>,
     ) -> Option<String> {
-        if setting.foreign {
+        // A component reads a setting of the core by declaring its variable as foreign.
+        if let Some(name) = setting.name.strip_prefix("UCC_").filter(|_| setting.foreign) {
+            return self.value(&Owner::CORE, core::ALL.iter().find(|own| own.name == name)?, None);
+        } else if setting.foreign {
             let text = self.foreign.get(setting.name)?.trim();
             return value::canonical(setting.value_type, text).ok().filter(|value| !value.is_empty());
         }

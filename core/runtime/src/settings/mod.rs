@@ -13,6 +13,7 @@ mod installation;
 mod lookup;
 mod modify;
 mod names;
+mod nccl_conf;
 mod owner;
 mod processor;
 mod section;
@@ -63,7 +64,7 @@ impl Config {
         registry::note_prefix(prefix);
         let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
         let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
-        Self::from_environment(prefix, variables).with_file(|| {
+        Self::from_environment(prefix, variables).with_nccl_files(true).with_file(|| {
             let home = std::env::var_os("HOME").filter(|home| !home.is_empty());
             let own = home.map(|home| PathBuf::from(home).join("ucc.conf")).filter(|path| path.exists());
             own.or_else(|| Some(install_prefix()?.join("share/ucc.conf")).filter(|path| path.exists()))
@@ -72,7 +73,7 @@ impl Config {
 
     /// Takes `variables` for the whole environment, and reads a file only if they name one.
     pub fn from_vars(prefix: Option<&str>, variables: impl IntoIterator<Item = (String, String)>) -> Self {
-        Self::from_environment(prefix, variables).with_file(|| None)
+        Self::from_environment(prefix, variables).with_nccl_files(false).with_file(|| None)
     }
 
     fn from_environment(prefix: Option<&str>, variables: impl IntoIterator<Item = (String, String)>) -> Self {
@@ -90,6 +91,11 @@ impl Config {
             file_problems: Vec::new(),
             tuner: Arc::default(),
         }
+    }
+
+    fn with_nccl_files(mut self, has_defaults: bool) -> Self {
+        nccl_conf::fill_in(Arc::make_mut(&mut self.foreign), has_defaults);
+        self
     }
 
     fn with_file(mut self, default: impl FnOnce() -> Option<PathBuf>) -> Self {

@@ -1,6 +1,6 @@
 //! Names from UCC's releases that mean nothing here, and so must not be taken for mistakes.
 
-use tutti_component::SettingType::{Number, Text};
+use tutti_component::SettingType::Number;
 use tutti_component::{Kind, Setting, SettingType};
 
 /// Components that a site's settings may name although this installation lacks them.
@@ -27,7 +27,6 @@ pub(super) const CONTEXT_KEYS: &[Setting] = &[
     ESTIMATED_NUM_EPS,
     inert("ESTIMATED_NUM_PPN", COUNT, "0"),
     inert("NODE_LOCAL_ID", COUNT, "auto"),
-    inert("NET_DEVICES", Text, "all"),
     inert("INTERNAL_OOB", COUNT, "1"),
     inert("TEAM_IDS_POOL_SIZE", COUNT, "32"),
     inert("THROTTLE_PROGRESS", COUNT, "1000"),

@@ -1,177 +1,161 @@
-//! The watch thread: relays news, answers inquiries, and holds its own rank's.
+//! The watch thread: passes events on, answers questions, and holds its own rank's inquiries.
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags};
-use tutti_component::{CallName, Rank, Status};
+use tutti_component::{CallName, Status};
 
-use super::journal::{History, Signature};
+use super::gossip::Gossip;
+use super::history::{History, Sighting};
+use super::inquiry::{Inquiry, Outcome, Purpose};
+use super::journal::{self, Signature, State};
 use super::mesh::{Happening, LinkId, Mesh};
-use super::protocol::{Answer, Departure, Endpoint, Failure, Fate, Frame, Inquiry};
+use super::protocol::{Answer, Departure, Endpoint, Event, Failure, Fate, Frame, Question, Stall};
 use super::recent::Recent;
 use super::report::Findings;
-use super::{Command, News, Shared, Suspicion};
+use super::{Command, Concern, News, Shared, Suspicion};
 
-/// How long ranks have to answer an inquiry, before they are reported as stopped.
-const ANSWER_TIME: Duration = Duration::from_secs(2);
-/// An inquiry about a call makes others about it needless for this long.
-const QUIET_TIME: Duration = Duration::from_millis(400);
 /// How long set-up waits for neighbours.
 const MEETING_TIME: Duration = Duration::from_secs(10);
-/// How long a goodbye may wait for a neighbour that is not reading.
-const GOODBYE_TIME: Duration = Duration::from_millis(100);
-
-enum Purpose {
-    Suspicion(Suspicion),
-    Status(LinkId),
-}
-
-/// An inquiry of this rank's own.
-struct Hearing {
-    purpose: Purpose,
-    ranks: Vec<Endpoint>,
-    answers: HashMap<Endpoint, Answer>,
-    deadline: Instant,
-}
+/// How long a goodbye may take to reach the neighbours' hosts.
+const GOODBYE_TIME: Duration = Duration::from_millis(500);
+/// How long a call waits for a silent host, which is about as long as Linux retransmits.
+const OUTAGE_LIMIT: Duration = Duration::from_secs(900);
+/// A rank counts as polling if it has done so this recently.
+const POLLING: Duration = Duration::from_millis(300);
+/// The most inquiries at a time, apart from stall reports.
+const MAX_INQUIRIES: usize = 4;
+const REASON_CHARS: usize = 2000;
+/// The most calls that a mismatch's evidence lists.
+const EVIDENCE_RECORDS: usize = 256;
 
 pub struct Agent {
     endpoint: Endpoint,
     shared: Arc<Shared>,
     mesh: Mesh,
-    /// The ranks of the first group, which `tutti status` reports on.
+    gossip: Gossip,
+    has_host_timeout: bool,
+    /// The ranks of the largest group, which `tutti status` reports on.
     job: Vec<Endpoint>,
     meetings: u64,
     meeting_until: Option<Instant>,
     failures: Recent<CallName, ()>,
-    /// The link that each inquiry came over, and so its answers go back over.
-    routes: Recent<u64, Option<LinkId>>,
-    last_asked: Recent<CallName, Instant>,
-    claims: Recent<CallName, Rank>,
+    /// The calls on which this rank has shown a mismatch that it had finished.
+    shown: Recent<CallName, ()>,
+    /// The calls whose stall is being reported, each with whether by this rank.
+    stalls: Recent<CallName, bool>,
     /// When some rank last set out to report a stall.
-    last_claimed: Option<Instant>,
-    hearings: HashMap<u64, Hearing>,
+    last_stall: Option<Instant>,
+    inquiries: Vec<Inquiry>,
     next_inquiry: u64,
 }
 
 impl Agent {
-    pub fn new(endpoint: Endpoint, shared: Arc<Shared>, mesh: Mesh) -> Self {
-        let (failures, routes, last_asked, claims, hearings) = Default::default();
-        let (job, meeting_until, last_claimed, next_inquiry) = (Vec::new(), None, None, endpoint);
+    pub fn new(endpoint: Endpoint, shared: Arc<Shared>, host_timeout: Option<Duration>) -> Self {
         Self {
             endpoint,
+            mesh: Mesh::new(endpoint, shared.clone(), host_timeout),
             shared,
-            mesh,
-            job,
+            gossip: Gossip::default(),
+            has_host_timeout: host_timeout.is_some(),
+            job: Vec::new(),
             meetings: 0,
-            meeting_until,
-            failures,
-            routes,
-            last_asked,
-            claims,
-            last_claimed,
-            hearings,
-            next_inquiry,
+            meeting_until: None,
+            failures: Recent::default(),
+            shown: Recent::default(),
+            stalls: Recent::default(),
+            last_stall: None,
+            inquiries: Vec::new(),
+            next_inquiry: 0,
         }
     }
 
     pub fn run(mut self, commands: &Receiver<Command>) {
         loop {
-            let deadline =
-                self.hearings.values().map(|hearing| hearing.deadline).chain(self.meeting_until).min();
-            self.mesh.wait(PollFd::new(&self.shared.wake, PollFlags::IN), deadline);
+            let gossip_due = self.gossip.spread(&mut self.mesh, false);
+            let deadlines = self.inquiries.iter().filter_map(Inquiry::next_deadline);
+            self.mesh.wait(deadlines.chain(self.meeting_until).chain(gossip_due).min());
             _ = rustix::io::read(&self.shared.wake, &mut [0; 8]);
             self.catch_up();
             for command in commands.try_iter() {
                 match command {
-                    Command::Listen(listener) => self.mesh.listen(listener, false),
-                    Command::Meet(group) => {
-                        if self.job.is_empty() {
-                            self.job = group.iter().map(|contact| contact.endpoint).collect();
+                    Command::Meet(members, contacts, interfaces) => {
+                        if members.len() > self.job.len() {
+                            self.job = members;
                         }
                         self.meeting_until = Some(Instant::now() + MEETING_TIME);
-                        self.mesh.meet(group);
+                        self.mesh.meet(contacts, interfaces);
                         self.meetings += 1;
                     }
                     Command::Announce(failure) => self.announce(failure),
                     Command::Inquire(suspicion) => self.look_into(suspicion),
-                    Command::Publish(choice) => self.on_choice(self.endpoint, choice, None),
+                    Command::Publish(choice) => self.on_event(Event::Choice(self.endpoint, choice), None),
                     Command::Leave(fate, _done) => return self.leave(fate),
                 }
             }
-            self.catch_up();
             self.conclude();
         }
     }
 
     fn history(&self) -> History {
-        History::read(&self.shared.journal)
+        journal::read(&self.shared.journal, Some(&self.shared.spill))
     }
 
     fn catch_up(&mut self) {
         for happening in std::mem::take(&mut self.mesh.happenings) {
             match happening {
-                Happening::Lost(departure) => self.on_departure(departure, None),
-                Happening::Joined(link) => {
-                    for &(endpoint, choice) in self.shared.choices.lock().iter() {
-                        self.mesh.send(link, &Frame::Choice(endpoint, choice));
+                Happening::Lost(departure) => self.on_event(Event::Departure(departure), None),
+                Happening::StatusRequest(link) => self.open(Purpose::Status(link, self.job.clone())),
+                Happening::Frame(link, _, Frame::Events(events)) => {
+                    events.into_iter().for_each(|event| self.on_event(event, Some(link)))
+                }
+                Happening::Frame(link, _, Frame::Question(question)) => {
+                    let answer = self.answer(question);
+                    self.mesh.send(link, &Frame::Answer(answer));
+                }
+                Happening::Frame(_, from, Frame::Answer(answer)) => {
+                    if let Some(inquiry) = self.inquiries.iter_mut().find(|inquiry| inquiry.id == answer.id) {
+                        inquiry.hear(from, answer);
                     }
-                    for departure in self.mesh.departures.clone().into_values() {
-                        self.mesh.send(link, &Frame::Departure(departure));
-                    }
-                }
-                Happening::Frame(link, Frame::Departure(departure)) => {
-                    self.on_departure(departure, Some(link))
-                }
-                Happening::Frame(link, Frame::Choice(endpoint, choice)) => {
-                    self.on_choice(endpoint, choice, Some(link))
-                }
-                Happening::Frame(link, Frame::Failure(failure)) => self.on_failure(failure, Some(link)),
-                Happening::Frame(link, Frame::Inquiry(inquiry)) => self.on_inquiry(inquiry, Some(link)),
-                Happening::Frame(_, Frame::Answer(answer)) => self.on_answer(answer),
-                Happening::Frame(link, Frame::StatusRequest) => {
-                    self.open(Purpose::Status(link), self.job.clone(), None, None)
                 }
                 Happening::Frame(..) => {}
             }
         }
     }
 
-    fn on_departure(&mut self, departure: Departure, source: Option<LinkId>) {
-        if departure.endpoint != self.endpoint && self.mesh.record(&departure) {
-            self.shared.tell(News::Departure(departure.clone()));
-            self.mesh.flood(&Frame::Departure(departure), source);
+    fn on_event(&mut self, event: Event, source: Option<LinkId>) {
+        let is_news = match &event {
+            Event::Departure(departure) => departure.endpoint != self.endpoint && self.mesh.record(departure),
+            Event::Choice(endpoint, choice) => self.shared.choices.lock().insert((*endpoint, *choice)),
+            Event::Failure(failure) => {
+                self.compare(failure);
+                // Evidence is worth passing on even about a call that is known to have failed.
+                self.failures.insert(failure.name, ()) || source.is_none() && failure.evidence.is_some()
+            }
+        };
+        match &event {
+            _ if !is_news => return,
+            Event::Departure(departure) => self.shared.tell(News::Departure(departure.clone())),
+            Event::Failure(failure) => {
+                self.shared.tell(News::Failure(Failure { evidence: None, ..failure.clone() }))
+            }
+            Event::Choice(..) => {}
         }
-    }
-
-    fn on_choice(&mut self, endpoint: Endpoint, choice: u64, source: Option<LinkId>) {
-        if self.shared.choices.lock().insert((endpoint, choice)) {
-            self.mesh.flood(&Frame::Choice(endpoint, choice), source);
-        }
+        self.gossip.add(event, source);
     }
 
     /// Tells the others of a call that has failed on this rank.
     fn announce(&mut self, mut failure: Failure) {
+        failure.reason = failure.reason.chars().take(REASON_CHARS).collect();
         if failure.status == Status::InvalidParam as i32 {
-            let mut records = self.history().records;
+            let mut records = journal::read(&self.shared.journal, None).records;
             records.retain(|record| record.name.channel == failure.name.channel && !record.name.is_tagged());
+            records.truncate(EVIDENCE_RECORDS);
             failure.evidence = Some((self.endpoint, records));
         }
-        self.on_failure(failure, None);
-    }
-
-    fn on_failure(&mut self, failure: Failure, source: Option<LinkId>) {
-        if source.is_some() {
-            self.compare(&failure);
-        }
-        // Evidence is worth passing on even about a call that is known to have failed.
-        if self.failures.insert(failure.name, ()) || source.is_none() && failure.evidence.is_some() {
-            self.shared.tell(News::Failure(failure.clone()));
-            self.mesh.flood(&Frame::Failure(failure), source);
-        }
+        self.on_event(Event::Failure(failure), None);
     }
 
     /// Shows the first call on which this rank and a failed one differ, if this rank finished it
@@ -182,7 +166,7 @@ impl Agent {
         else {
             return;
         };
-        let ours = self.history();
+        let ours = journal::read(&self.shared.journal, None);
         let pairs = theirs.iter().filter_map(|their| Some((ours.record(their.name)?, their)));
         let Some((our, their)) = pairs.into_iter().find(|(our, their)| our.signature != their.signature)
         else {
@@ -191,153 +175,129 @@ impl Agent {
         let teams = self.shared.teams.lock();
         let rank = |endpoint| teams.get(&our.name.channel)?.iter().position(|&member| member == endpoint);
         if let (Some(own), Some(other)) = (rank(self.endpoint), rank(*reporter))
-            && our.state == super::State::Done
-            && self.claims.insert(CallName { round: u16::MAX, ..our.name }, 0)
+            && our.state == State::Done
+            && self.shown.insert(CallName { round: 0, ..our.name }, ())
         {
             tracing::error!("{}", mismatch(our.name, (own, our.signature), (other, their.signature)));
         }
     }
 
+    /// Whether a stall is another report's. Whatever else waits behind one stall is part of that stall.
+    fn is_covered(&self, name: CallName, limit: Duration) -> bool {
+        self.stalls.get(&name).is_some() || self.last_stall.is_some_and(|at| at.elapsed() < limit / 2)
+    }
+
+    fn note_stall(&mut self, name: CallName, is_own: bool) {
+        self.stalls.insert(name, is_own);
+        self.last_stall = Some(Instant::now());
+    }
+
+    fn answer(&mut self, Question { id, about, stall }: Question) -> Answer {
+        let (history, progress, now) =
+            (self.history().condensed(about), *self.shared.progress.lock(), super::now());
+        let is_polling = now.saturating_sub(progress.polled_at) < POLLING;
+        let mut will_report = false;
+        if let (Some(name), Some(Stall { limit, defers })) = (about, stall) {
+            let is_nearly_due = is_polling
+                && history.sighting(name) == Sighting::Entered(State::Running)
+                && now.saturating_sub(progress.waiting_since)
+                    >= limit - (limit / 2).min(Duration::from_secs(1));
+            let is_own = self.stalls.get(&name) == Some(&true);
+            will_report = defers && (is_own || is_nearly_due && !self.is_covered(name, limit));
+            if !will_report && !is_own {
+                self.note_stall(name, false);
+            }
+        }
+        Answer { id, history, is_stuck: is_polling && progress.is_stuck, will_report }
+    }
+
     fn look_into(&mut self, suspicion: Suspicion) {
-        let Suspicion { name, rank, stalled_for, .. } = suspicion;
-        let is_needless = match stalled_for {
-            // Whatever else waits behind one stall is part of that stall.
-            Some(limit) => {
-                self.claims.get(&name).is_some()
-                    || self.last_claimed.is_some_and(|at| at.elapsed() < limit / 2)
-            }
-            None => self.last_asked.get(&name).is_some_and(|at| at.elapsed() < QUIET_TIME),
-        };
-        if !is_needless {
-            let ranks = suspicion.members.clone();
-            self.open(Purpose::Suspicion(suspicion), ranks, Some(name), stalled_for.map(|_| rank));
+        let Suspicion { name, concern, waited, .. } = suspicion;
+        if waited >= OUTAGE_LIMIT && !self.has_host_timeout {
+            self.mesh.give_up_silent(OUTAGE_LIMIT, |endpoint| suspicion.members.contains(&endpoint));
         }
+        let is_alike =
+            |other: &&Suspicion| std::mem::discriminant(&other.concern) == std::mem::discriminant(&concern);
+        let alike: Vec<_> = self.inquiries.iter().filter_map(Inquiry::suspicion).filter(is_alike).collect();
+        match concern {
+            Concern::Stall(limit) if self.is_covered(name, limit) => return,
+            Concern::Stall(_) => self.note_stall(name, true),
+            _ if alike.len() >= MAX_INQUIRIES || alike.iter().any(|other| other.name == name) => return,
+            _ => {}
+        }
+        self.open(Purpose::Suspicion(suspicion));
     }
 
-    fn open(&mut self, purpose: Purpose, ranks: Vec<Endpoint>, about: Option<CallName>, claim: Option<Rank>) {
-        self.next_inquiry = self.next_inquiry.wrapping_add(1);
-        let hearing =
-            Hearing { purpose, ranks, answers: HashMap::new(), deadline: Instant::now() + ANSWER_TIME };
-        self.hearings.insert(self.next_inquiry, hearing);
-        self.on_inquiry(Inquiry { id: self.next_inquiry, about, claim }, None);
+    fn open(&mut self, purpose: Purpose) {
+        self.next_inquiry += 1;
+        let about = if let Purpose::Suspicion(suspicion) = &purpose { Some(suspicion.name) } else { None };
+        let own = self.answer(Question { id: self.next_inquiry, about, stall: None });
+        self.inquiries.push(Inquiry::new(self.next_inquiry, purpose, (self.endpoint, own), &self.mesh));
     }
 
-    fn on_inquiry(&mut self, inquiry: Inquiry, source: Option<LinkId>) {
-        if self.routes.get(&inquiry.id).is_some() {
-            return;
-        }
-        self.routes.insert(inquiry.id, source);
-        self.mesh.flood(&Frame::Inquiry(inquiry), source);
-        let mut claim = None;
-        if let Some(name) = inquiry.about {
-            self.last_asked.insert(name, Instant::now());
-            claim = self.claims.get(&name).copied().into_iter().chain(inquiry.claim).min();
-            if let Some(claim) = claim.filter(|_| inquiry.claim.is_some()) {
-                self.claims.insert(name, claim);
-                self.last_claimed = Some(Instant::now());
-            }
-        }
-        let history = self.history().condensed(inquiry.about);
-        self.on_answer(Answer { id: inquiry.id, from: self.endpoint, history, claim });
-    }
-
-    fn on_answer(&mut self, answer: Answer) {
-        if let Some(hearing) = self.hearings.get_mut(&answer.id) {
-            hearing.answers.insert(answer.from, answer);
-        } else if let Some(&Some(link)) = self.routes.get(&answer.id) {
-            self.mesh.send(link, &Frame::Answer(answer));
-        }
-    }
-
-    /// Ends the meeting and the hearings that have nothing more to wait for.
+    /// Ends the meeting and the inquiries that have nothing more to wait for.
     fn conclude(&mut self) {
-        let now = Instant::now();
-        if self.meeting_until.is_some_and(|until| until <= now || self.mesh.missing().is_empty()) {
-            self.meeting_until = None;
-            self.mesh.finish_meeting();
+        if self.meeting_until.take_if(|until| *until <= Instant::now() || !self.mesh.is_meeting()).is_some() {
+            self.mesh.stop_meeting();
             self.shared.meetings.store(self.meetings, Release);
         }
-        let departures = &self.mesh.departures;
-        let is_over = |_: &u64, hearing: &mut Hearing| {
-            let is_heard =
-                |endpoint| hearing.answers.contains_key(endpoint) || departures.contains_key(endpoint);
-            hearing.deadline <= now || hearing.ranks.iter().all(is_heard)
-        };
-        for (_, hearing) in self.hearings.extract_if(is_over).collect::<Vec<_>>() {
-            self.judge(hearing);
+        for mut inquiry in std::mem::take(&mut self.inquiries) {
+            match inquiry.advance(&mut self.mesh) {
+                Some(outcome) => self.judge(&inquiry, outcome),
+                None => self.inquiries.push(inquiry),
+            }
         }
     }
 
-    fn judge(&mut self, Hearing { purpose, ranks, answers, .. }: Hearing) {
-        let findings =
-            Findings { contacts: &self.mesh.contacts, departures: &self.mesh.departures, answers: &answers };
-        let Suspicion { name, signature, rank, stalled_for, .. } = match purpose {
+    fn judge(&mut self, inquiry: &Inquiry, outcome: Outcome) {
+        let (findings, members) =
+            (Findings { mesh: &self.mesh, answers: &inquiry.answers }, inquiry.members());
+        let &Suspicion { name, signature, rank, concern, .. } = match &inquiry.purpose {
             Purpose::Suspicion(suspicion) => suspicion,
-            Purpose::Status(link) => {
-                let report = findings.status(&ranks, &self.shared.teams.lock());
-                return self.mesh.send(link, &Frame::StatusReport(report));
+            Purpose::Status(link, _) => {
+                let report = findings.status(members, &self.shared.teams.lock());
+                return self.mesh.send(*link, &Frame::StatusReport(report));
             }
         };
-        let dissent = |(other, &endpoint): (usize, &Endpoint)| {
-            let theirs = findings.history(endpoint)?.record(name)?.signature;
-            // Calls that share a tag may rightly differ.
-            (theirs != signature && !name.is_tagged())
-                .then(|| mismatch(name, (rank as usize, signature), (other, theirs)))
-        };
-        let is_running = self.history().record(name).is_none_or(|own| own.state == super::State::Running);
-        if let Some(reason) = ranks.iter().enumerate().find_map(dissent) {
-            self.on_failure(
-                Failure { name, status: Status::InvalidParam as i32, reason, evidence: None },
-                None,
-            );
-        } else if let Some(wait) = stalled_for
-            && is_running
-            && answers.values().all(|answer| answer.claim.is_none_or(|claim| claim >= rank))
-        {
-            let (size, standing) = (ranks.len(), findings.call(name, &ranks));
-            tracing::warn!("stall: {signature} ({name}, {size} ranks) has waited {wait:?}{standing}");
-        }
-    }
-
-    /// Finds a survivor when all neighbours have just gone. The rest would otherwise hear neither this
-    /// rank's goodbye nor those that it was the last to hear, and take those ranks for dead.
-    fn hand_on_departures(&mut self) {
-        let (heard, deadline) = (self.mesh.departures.clone(), Instant::now() + ANSWER_TIME);
-        while !self.mesh.has_living_neighbour()
-            && !self.mesh.missing().is_empty()
-            && Instant::now() < deadline
-        {
-            self.mesh.mend();
-            if self.mesh.happenings.is_empty() {
-                self.mesh.wait(PollFd::new(&self.shared.wake, PollFlags::empty()), Some(deadline));
+        match (outcome, concern) {
+            (Outcome::Mismatch(other), _) => {
+                let Some(theirs) = findings.history(members[other]).and_then(|history| history.record(name))
+                else {
+                    return;
+                };
+                let reason = mismatch(name, (rank as usize, signature), (other, theirs.signature));
+                let status = Status::InvalidParam as i32;
+                let failure = Failure { name, status, reason, departed: None, evidence: None };
+                self.on_event(Event::Failure(failure), None);
             }
-            for happening in std::mem::take(&mut self.mesh.happenings) {
-                if let Happening::Lost(departure) | Happening::Frame(_, Frame::Departure(departure)) =
-                    happening
-                {
-                    self.mesh.record(&departure);
-                }
+            (Outcome::Unfinished, _) => self.shared.tell(News::Unfinished(name)),
+            (Outcome::Complete, Concern::Departure { is_stuck: true })
+                if inquiry.has_heard_all(&self.mesh) =>
+            {
+                self.shared.tell(News::Deadlock(name))
             }
+            (Outcome::Complete, Concern::Stall(wait))
+                if self.history().sighting(name) == Sighting::Entered(State::Running) =>
+            {
+                let (size, standing) = (members.len(), findings.call(name, members));
+                tracing::warn!("stall: {signature} ({name}, {size} ranks) has waited {wait:?}{standing}");
+            }
+            _ => {}
         }
-        heard.into_values().for_each(|departure| self.mesh.flood(&Frame::Departure(departure), None));
     }
 
     fn leave(mut self, fate: Fate) {
         let history = self.history();
-        if !history.records.is_empty() {
+        if history.posted > 0 {
             _ = super::witness::testify();
         }
-        let history = Some(history.condensed(None));
-        self.mesh.wait(PollFd::new(&self.shared.wake, PollFlags::empty()), Some(Instant::now()));
+        let goodbye = Departure { endpoint: self.endpoint, fate, history: Some(history.condensed(None)) };
+        self.mesh.wait(Some(Instant::now()));
         self.catch_up();
-        if !self.mesh.has_living_neighbour() && !self.mesh.is_meeting {
-            self.hand_on_departures();
-        }
-        self.mesh.flood(&Frame::Departure(Departure { endpoint: self.endpoint, fate, history }), None);
-        let deadline = Instant::now() + GOODBYE_TIME;
-        while self.mesh.has_output() && Instant::now() < deadline {
-            self.mesh.wait(PollFd::new(&self.shared.wake, PollFlags::empty()), Some(deadline));
-        }
+        self.gossip.spread(&mut self.mesh, true);
+        self.mesh.leave(&Frame::Events(vec![Event::Departure(goodbye)]), Instant::now() + GOODBYE_TIME);
+        self.shared.listener.lock().shut_down();
+        tracing::debug!("the watch has sent {} bytes", self.shared.sent_bytes.load(Relaxed));
     }
 }
 

@@ -1,22 +1,35 @@
-//! A rank's last calls, readable while its own thread is busy elsewhere, and even after its death.
+//! A rank's calls, readable while its own thread is busy elsewhere, and even after its death.
 //!
-//! The journal is a ring in a `memfd`. The calling thread writes it with a few plain stores; the
-//! watch thread reads it, and so does a local peer that holds the descriptor when this rank dies.
+//! A `memfd` holds a ring of the last calls and, for each team, how far this rank has got. The calling
+//! thread writes it with a few plain stores; the watch thread reads it, and so does a local peer that
+//! holds the descriptor when this rank dies. Calls that leave the ring while running go to the heap.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tutti_component::{CallName, CollType, Collective, ReduceOp, Scalar};
+use tutti_component::{CallName, CollType, Collective, ReduceOp, Scalar, TeamId};
+
+use super::history::{History, Record};
 
 const ENTRIES: usize = 256;
 const ENTRY_WORDS: usize = 4;
+/// The teams that have a mark. Those with higher ids share one more, which is never read.
+const TEAMS: usize = 1024;
 const POSTED: usize = 0;
-const RUNNING: usize = 1;
-/// The two counters, then the ring.
-pub const WORDS: usize = ENTRY_WORDS * (1 + ENTRIES);
+const SPILLED: usize = 1;
+/// Where the marks start. Each is a team's incarnation, and one more than its highest call posted.
+const MARKS: usize = ENTRY_WORDS * (1 + ENTRIES);
+/// The two counters, the ring, and the marks.
+pub const WORDS: usize = MARKS + 2 * (TEAMS + 1);
 pub type Words = [AtomicU64; WORDS];
+
+/// The running calls that have left the ring, by position.
+pub type Spill = Mutex<BTreeMap<u64, Record>>;
 
 /// The arguments that all ranks of a call must agree on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,8 +52,16 @@ impl Signature {
         Self { bytes: call.bytes as u64, rest }
     }
 
+    /// One from a peer may name no collective, and then reads as a barrier.
     pub fn kind(&self) -> CollType {
-        CollType::from_repr(self.rest as u8 & 31).expect("it was made from a collective")
+        CollType::from_repr(self.rest as u8 & 31).unwrap_or(CollType::Barrier)
+    }
+
+    /// Whether no rank can finish the call before all have entered it.
+    pub fn is_synchronizing(&self) -> bool {
+        use CollType::*;
+        self.kind() == Barrier
+            || self.bytes > 0 && matches!(self.kind(), Allgather | Allreduce | Alltoall | ReduceScatter)
     }
 
     /// One word that differs where signatures do, nearly always.
@@ -81,8 +102,8 @@ pub enum State {
 /// The writing end.
 pub struct Journal<W> {
     words: W,
+    spill: Arc<Spill>,
     posted: u64,
-    running: u64,
 }
 
 #[inline]
@@ -90,15 +111,51 @@ fn entry(words: &Words, position: u64) -> &[AtomicU64] {
     &words[ENTRY_WORDS * (1 + position as usize % ENTRIES)..][..ENTRY_WORDS]
 }
 
+#[inline]
+fn mark(words: &Words, team: TeamId) -> &[AtomicU64] {
+    &words[MARKS + 2 * TEAMS.min(team as usize)..][..2]
+}
+
+fn record(words: &Words, position: u64) -> Record {
+    let [channel, sequence, bytes, last] = std::array::from_fn(|n| entry(words, position)[n].load(Relaxed));
+    Record {
+        name: CallName::new(channel, sequence, (last >> Signature::BITS) as u16),
+        signature: Signature { bytes, rest: last & ((1 << Signature::BITS) - 1) },
+        state: State::from_repr((last >> Signature::STATE_AT) as u8).unwrap_or(State::Failed),
+        covers: 0,
+    }
+}
+
 impl<W: std::ops::Deref<Target = Words>> Journal<W> {
-    pub fn new(words: W) -> Self {
-        Self { words, posted: 0, running: 0 }
+    pub fn new(words: W, spill: Arc<Spill>) -> Self {
+        Self { words, spill, posted: 0 }
     }
 
-    /// Notes a post, and gives the position to pass to `end`.
+    /// Starts a team's mark, in place of that of the last team with its id.
+    pub fn add_team(&self, team: TeamId, incarnation: u64) {
+        let mark = mark(&self.words, team);
+        // In this order, a reader never pairs one team's incarnation with another's count.
+        for (word, value) in [(0, 0), (1, 0), (0, incarnation)] {
+            mark[word].store(value, Release);
+        }
+    }
+
+    /// Notes a post on `team`, and gives the position to pass to `end`.
     #[inline(always)]
-    pub fn begin(&mut self, name: CallName, signature: Signature) -> u64 {
+    pub fn begin(&mut self, team: TeamId, name: CallName, signature: Signature) -> u64 {
+        let next = &mark(&self.words, team)[1];
+        next.store(next.load(Relaxed).max(name.sequence.wrapping_add(1)), Relaxed);
+        self.begin_tagged(name, signature)
+    }
+
+    /// The same for a call that has no place in its team's order.
+    #[inline(always)]
+    pub fn begin_tagged(&mut self, name: CallName, signature: Signature) -> u64 {
         let position = self.posted;
+        // Readers distrust the entry that is next to be overwritten, so it is saved one post early.
+        if entry(&self.words, position + 1)[3].load(Relaxed) >> Signature::STATE_AT == State::Running as u64 {
+            self.spill(position + 1);
+        }
         let last = signature.rest | u64::from(name.round) << Signature::BITS;
         // A reader that sees any of these words must also see the count that warns it off them.
         fence(Release);
@@ -107,198 +164,139 @@ impl<W: std::ops::Deref<Target = Words>> Journal<W> {
         {
             word.store(value, Relaxed);
         }
-        (self.posted, self.running) = (position + 1, self.running + 1);
-        self.words[RUNNING].store(self.running, Relaxed);
+        self.posted = position + 1;
         self.words[POSTED].store(self.posted, Release);
         position
     }
 
     #[inline(always)]
     pub fn end(&mut self, position: u64, state: State) {
-        if self.posted - position <= ENTRIES as u64 {
+        if self.posted - position < ENTRIES as u64 {
             let last = &entry(&self.words, position)[3];
             last.store(last.load(Relaxed) | (state as u64) << Signature::STATE_AT, Relaxed);
+        } else {
+            self.unspill(position);
         }
-        self.running -= 1;
-        self.words[RUNNING].store(self.running, Relaxed);
+    }
+
+    /// Saves the running call whose entry `successor` will take.
+    #[cold]
+    fn spill(&self, successor: u64) {
+        if let Some(position) = successor.checked_sub(ENTRIES as u64) {
+            let mut spill = self.spill.lock();
+            spill.insert(position, record(&self.words, position));
+            self.words[SPILLED].store(spill.len() as u64, Relaxed);
+        }
+    }
+
+    #[cold]
+    fn unspill(&self, position: u64) {
+        let mut spill = self.spill.lock();
+        spill.remove(&position);
+        self.words[SPILLED].store(spill.len() as u64, Relaxed);
     }
 }
 
-/// One posted call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Record {
-    pub name: CallName,
-    pub signature: Signature,
-    pub state: State,
-    /// How many calls just before it on its channel, all finished, it also stands for.
-    covers: u64,
-}
-
-impl fmt::Display for Record {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({})", self.signature, self.name)
-    }
-}
-
-/// What a rank's journal says about one call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sighting {
-    NeverEntered,
-    Entered(State),
-    /// The journal does not reach back far enough to tell.
-    Unknown,
-}
-
-/// A copy of a journal, oldest call first.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct History {
-    pub records: Vec<Record>,
-    has_forgotten: bool,
-    /// Some of the forgotten calls are still running.
-    hides_running: bool,
-}
-
-impl History {
-    /// Reads a journal that may be being written.
-    pub fn read(words: &Words) -> Self {
-        let end = words[POSTED].load(Acquire);
-        let read = |position| {
-            let [channel, sequence, bytes, last] =
-                std::array::from_fn(|n| entry(words, position)[n].load(Relaxed));
-            let name = CallName::new(channel, sequence, (last >> Signature::BITS) as u16);
-            let signature = Signature { bytes, rest: last & ((1 << Signature::BITS) - 1) };
-            Record {
-                name,
-                signature,
-                state: State::from_repr((last >> Signature::STATE_AT) as u8).unwrap_or(State::Failed),
-                covers: 0,
-            }
-        };
-        let start = end.saturating_sub(ENTRIES as u64);
-        let running = words[RUNNING].load(Relaxed);
-        let mut records: Vec<_> = (start..end).map(read).collect();
-        fence(Acquire);
-        // Whatever the writer has lapped meanwhile, or is lapping now, may be torn.
-        let intact_from = words[POSTED].load(Relaxed).saturating_add(1).saturating_sub(ENTRIES as u64);
-        records.drain(..records.len().min(intact_from.saturating_sub(start) as usize));
-        let seen_running = records.iter().filter(|record| record.state == State::Running).count();
-        Self { records, has_forgotten: intact_from > 0, hides_running: running > seen_running as u64 }
-    }
-
-    /// The same facts in a few records, for the wire. Only `keep` and the last call of each run of
-    /// finished calls keep their signatures.
-    pub fn condensed(mut self, keep: Option<CallName>) -> Self {
-        let mut condensed: Vec<Record> = Vec::new();
-        for mut record in self.records {
-            let CallName { channel, sequence, round, .. } = record.name;
-            let is_subsumed = |earlier: &Record| {
-                let follows = round == 0
-                    && earlier.name.round == 0
-                    && earlier.name.sequence.wrapping_add(1) == sequence;
-                (earlier.name.channel == channel
-                    && earlier.state == State::Done
-                    && Some(earlier.name) != keep)
-                    && (earlier.name.sequence == sequence || follows)
-            };
-            if let Some(index) =
-                condensed.iter().rposition(is_subsumed).filter(|_| record.state == State::Done)
-            {
-                let earlier = condensed.remove(index);
-                record.covers = earlier.covers + sequence.wrapping_sub(earlier.name.sequence);
-            }
-            condensed.push(record);
-        }
-        self.records = condensed;
-        self
-    }
-
-    /// The latest record of exactly this call.
-    pub fn record(&self, name: CallName) -> Option<&Record> {
-        self.records.iter().rfind(|record| record.name == name)
-    }
-
-    /// Whether an earlier call of the same team is still running.
-    pub fn runs_before(&self, name: CallName) -> bool {
-        let mut running = self.records.iter().filter(|record| record.state == State::Running);
-        running.any(|record| record.name.channel == name.channel && record.name.sequence < name.sequence)
-    }
-
-    pub fn sighting(&self, name: CallName) -> Sighting {
-        if let Some(record) = self.record(name) {
-            return Sighting::Entered(record.state);
-        }
-        let on_team = || self.records.iter().filter(|record| record.name.channel == name.channel);
-        let spans = |record: &&Record| {
-            record.name.sequence.checked_sub(name.sequence).is_some_and(|gap| gap <= record.covers)
-        };
-        if let Some(record) = on_team().rfind(spans) {
-            let round = if record.name.sequence == name.sequence { record.name.round } else { 0 };
-            // Rounds wrap, but two ranks are never half the range apart.
-            let is_behind = (round.wrapping_sub(name.round) as i16) < 0;
-            return if is_behind { Sighting::NeverEntered } else { Sighting::Entered(State::Done) };
-        }
-        let untagged =
-            || on_team().filter(|record| !record.name.is_tagged()).map(|record| record.name.sequence);
-        match (untagged().min(), untagged().max()) {
-            _ if !self.has_forgotten => Sighting::NeverEntered,
-            _ if name.is_tagged() || name.round > 0 || self.hides_running => Sighting::Unknown,
-            (Some(first), _) if name.sequence < first => Sighting::Entered(State::Done),
-            (_, Some(_)) => Sighting::NeverEntered,
-            _ => Sighting::Unknown,
-        }
-    }
+/// Reads a journal that may be being written. `spill` is `None` for that of another process.
+pub fn read(words: &Words, spill: Option<&Spill>) -> History {
+    let end = words[POSTED].load(Acquire);
+    let start = end.saturating_sub(ENTRIES as u64);
+    let ring: Vec<_> = (start..end).map(|position| record(words, position)).collect();
+    let read_mark = |team| {
+        let mark = mark(words, team);
+        let (incarnation, next) = (mark[0].load(Acquire), mark[1].load(Acquire));
+        (incarnation != 0 && mark[0].load(Acquire) == incarnation).then_some((incarnation, next))
+    };
+    let marks = (0..TEAMS as TeamId).filter_map(read_mark).collect();
+    fence(Acquire);
+    // Whatever the writer has lapped meanwhile, or is lapping now, may be torn.
+    let intact_from = words[POSTED].load(Relaxed).saturating_add(1).saturating_sub(ENTRIES as u64);
+    let spilled = spill.map(|spill| spill.lock().range(..intact_from).map(|(_, record)| *record).collect());
+    let hides_running = spill.is_none() && words[SPILLED].load(Relaxed) > 0;
+    let mut records: Vec<_> = spilled.unwrap_or_default();
+    records.extend(ring.into_iter().skip(intact_from.saturating_sub(start) as usize));
+    History { records, marks, posted: end, has_forgotten: intact_from > 0, hides_running }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::watch::Sighting::{self, Entered, NeverEntered, Unknown};
 
-    fn journal() -> Journal<Box<Words>> {
-        Journal::new(Box::new(std::array::from_fn(|_| AtomicU64::new(0))))
+    type Own = Journal<Box<Words>>;
+
+    /// One with the teams 7 and 8, whose ids are their incarnations.
+    fn journal() -> Own {
+        let journal = Journal::new(Box::new(std::array::from_fn(|_| AtomicU64::new(0))), Arc::default());
+        (7..9).for_each(|team| journal.add_team(team, team.into()));
+        journal
     }
 
     fn name(sequence: u64, round: u16) -> CallName {
         CallName::new(7, sequence, round)
     }
 
-    fn finish(journal: &mut Journal<Box<Words>>, name: CallName) {
-        let position = journal.begin(name, Signature::default());
+    fn begin(journal: &mut Own, name: CallName) -> u64 {
+        journal.begin(name.channel as TeamId, name, Signature::default())
+    }
+
+    fn finish(journal: &mut Own, name: CallName) {
+        let position = begin(journal, name);
         journal.end(position, State::Done);
     }
 
+    fn history(journal: &Own) -> History {
+        read(&journal.words, Some(&journal.spill)).condensed(None)
+    }
+
     #[test]
-    fn a_condensed_history_tells_finished_from_running_and_skipped_calls() {
+    fn a_condensed_history_tells_finished_from_running_and_later_calls() {
         let mut journal = journal();
-        (0..1000).filter(|&n| n != 990).for_each(|n| finish(&mut journal, name(n, 0)));
-        journal.begin(name(1000, 0), Signature::default());
-        let history = History::read(&journal.words).condensed(None);
-        assert_eq!(history.records.len(), 3);
-        for (sequence, expected) in [
-            (3, Sighting::Entered(State::Done)),
-            (900, Sighting::Entered(State::Done)),
-            (990, Sighting::NeverEntered),
-            (995, Sighting::Entered(State::Done)),
-            (1000, Sighting::Entered(State::Running)),
-            (1001, Sighting::NeverEntered),
-        ] {
+        (0..1000).for_each(|n| finish(&mut journal, name(n, 0)));
+        begin(&mut journal, name(1000, 0));
+        let history = history(&journal);
+        assert_eq!(history.records.len(), 2);
+        for (sequence, expected) in
+            [(3, Unknown), (900, Entered(State::Done)), (1000, Entered(State::Running)), (1001, NeverEntered)]
+        {
             assert_eq!(history.sighting(name(sequence, 0)), expected, "call {sequence}");
         }
+        assert_eq!(history.estimate(name(3, 0)), Entered(State::Done));
     }
 
     #[test]
-    fn rounds_of_a_persistent_call_are_told_apart_across_the_wrap() {
+    fn a_forgotten_call_is_never_taken_for_one_that_was_not_entered() {
         let mut journal = journal();
-        [65534, 65535, 0, 1].into_iter().for_each(|round| finish(&mut journal, name(4, round)));
-        let history = History::read(&journal.words).condensed(None);
-        assert_eq!(history.sighting(name(4, 65535)), Sighting::Entered(State::Done));
-        assert_eq!(history.sighting(name(4, 2)), Sighting::NeverEntered);
+        (0..6).for_each(|n| finish(&mut journal, name(n, 0)));
+        (1..300).for_each(|round| finish(&mut journal, name(0, round)));
+        assert_eq!(history(&journal).sighting(name(5, 0)), Unknown);
+        (0..300).for_each(|n| finish(&mut journal, CallName::new(8, n, 0)));
+        assert_eq!([5, 6].map(|n| history(&journal).sighting(name(n, 0))), [Unknown, NeverEntered]);
     }
 
     #[test]
-    fn a_running_call_that_left_the_ring_is_not_taken_for_finished() {
+    fn rounds_are_compared_only_while_they_cannot_have_wrapped() {
         let mut journal = journal();
-        journal.begin(name(0, 0), Signature::default());
-        (1..1000).for_each(|n| finish(&mut journal, name(n, 0)));
-        assert_eq!(History::read(&journal.words).sighting(name(0, 0)), Sighting::Unknown);
+        let sighting = |journal: &Own, round| -> Sighting { history(journal).sighting(name(0, round)) };
+        (0..100).for_each(|round| finish(&mut journal, name(0, round)));
+        assert_eq!([10, 100].map(|round| sighting(&journal, round)), [Entered(State::Done), NeverEntered]);
+        (100..40_000).for_each(|round| finish(&mut journal, name(0, round)));
+        assert_eq!(sighting(&journal, 10), Unknown);
+    }
+
+    #[test]
+    fn forty_thousand_running_calls_are_all_known_in_a_few_records() {
+        let mut journal = journal();
+        let positions: Vec<_> = (0..40_000).map(|n| begin(&mut journal, name(n, 0))).collect();
+        journal.end(positions[5], State::Done);
+        let history = history(&journal);
+        assert!(history.records.len() < 5);
+        for n in 0..40_000 {
+            let state = if n == 5 { State::Done } else { State::Running };
+            assert_eq!(history.estimate(name(n, 0)), Entered(state), "call {n}");
+        }
+        assert_eq!(read(&journal.words, None).estimate(name(0, 0)), Unknown);
+        positions.into_iter().for_each(|position| journal.end(position, State::Done));
+        assert!(journal.spill.lock().is_empty());
     }
 }

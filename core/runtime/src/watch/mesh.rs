@@ -1,360 +1,446 @@
-//! The connections between watch threads: whom to dial, whom to admit, and who has hung up.
+//! The connections between watch threads, and the evidence that they give of a death.
 //!
-//! In each group a rank dials the survivors 1, 2, 4, … places after it. That takes a logarithmic
-//! number of sockets, and news still gets round ranks that are stopped or dead.
+//! A broken connection is only dialed again. A rank has died if its host then refuses, or if its host closed
+//! the connection and has gone too. A silent host is given up only by a timeout.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::io::{self, ErrorKind};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fs::File;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketAddrAny};
+use tutti_net::{Dial, DialError, Fault, Interfaces, Patience, Socket};
 
-use super::Contact;
-use super::connection::{Connection, FLAGS};
-use super::journal::History;
-use super::os::{JournalFile, Socket};
-use super::protocol::{Departure, Endpoint, FRAME_BYTES, Fate, Frame, HANDSHAKE_BYTES};
+use super::link::Link;
+use super::os::JournalFile;
+use super::protocol::{Departure, Endpoint, Fate, Frame, SERVICE};
+use super::ring::Rings;
+use super::{Contact, Shared, journal, local_address};
 
-/// The most connections that have not yet shown the secret, and how long each may take.
-const MAX_STRANGERS: usize = 64;
-const STRANGER_TIME: Duration = Duration::from_secs(5);
-/// The pause before dialling again. It also lets a wave of goodbyes pass before the mesh is mended.
-const REDIAL: Duration = Duration::from_millis(100);
+/// How long a connection may go unacknowledged before it is dialed again, at most.
+const LINK_SILENCE: Duration = Duration::from_secs(16);
+/// The pause before the ring is mended, which lets a wave of goodbyes pass.
+const MEND_PAUSE: Duration = Duration::from_millis(100);
+/// How long a connection or a dial that served only a question is kept, and how many of each.
+const IDLE_TIME: Duration = Duration::from_secs(3);
+const MAX_IDLE: usize = 16;
+/// How long a host must have left a dial unanswered to count as silent.
+const SILENT_FROM: Duration = Duration::from_secs(1);
 
 pub type LinkId = u64;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
-    /// Accepted, and not yet known.
-    Stranger(Instant),
-    /// Dialled; the banner has not come.
-    Dialling(Endpoint),
-    /// The banner was right, and the hello has gone out.
-    Greeting(Endpoint),
-    Neighbour(Endpoint),
-    /// `tutti status`, waiting for its report.
-    Visitor,
-}
-
-struct Link {
-    connection: Connection,
-    role: Role,
+struct Dialing {
+    dial: Dial,
+    /// If it is to find out why a connection broke: how that ended, and the peer's journal.
+    broken: Option<(Fault, Option<File>)>,
+    silent_since: Instant,
+    needed_at: Instant,
 }
 
 /// What the mesh has to tell its owner.
 pub enum Happening {
-    Frame(LinkId, Frame),
-    Joined(LinkId),
+    Frame(LinkId, Endpoint, Frame),
+    StatusRequest(LinkId),
     Lost(Departure),
 }
 
 pub struct Mesh {
     endpoint: Endpoint,
-    secret: u128,
-    host_timeout: Duration,
-    journal: Arc<JournalFile>,
-    /// Each with whether it is a Unix socket.
-    listeners: Vec<(Socket, bool)>,
-    /// When out of descriptors, the listeners rest until then.
-    accepts_from: Instant,
+    shared: Arc<Shared>,
+    host_timeout: Option<Duration>,
+    interfaces: Interfaces,
     links: BTreeMap<LinkId, Link>,
     next_link: LinkId,
-    groups: Vec<Vec<Endpoint>>,
+    dials: HashMap<Endpoint, Dialing>,
+    rings: Rings,
+    /// The ranks to keep connected to.
+    wanted: HashSet<Endpoint>,
+    mend_at: Option<Instant>,
     pub contacts: HashMap<Endpoint, Contact>,
     pub departures: HashMap<Endpoint, Departure>,
-    /// Peers that no address led to at set-up. That is a fault of the network, not a death.
-    unwatched: BTreeSet<Endpoint>,
-    /// Set while a group is being set up.
-    pub is_meeting: bool,
-    mend_at: Option<Instant>,
+    /// The address at which each rank of another node was last reached.
+    reached: HashMap<Endpoint, IpAddr>,
+    /// The neighbours that set-up waits for.
+    awaited: HashSet<Endpoint>,
+    /// Those that it never reached. That is a fault of the network, not a death.
+    unwatched: HashSet<Endpoint>,
     pub happenings: Vec<Happening>,
 }
 
 impl Mesh {
-    pub fn new(endpoint: Endpoint, secret: u128, host_timeout: Duration, journal: Arc<JournalFile>) -> Self {
+    pub fn new(endpoint: Endpoint, shared: Arc<Shared>, host_timeout: Option<Duration>) -> Self {
         Self {
             endpoint,
-            secret,
+            shared,
             host_timeout,
-            journal,
-            listeners: Vec::new(),
-            accepts_from: Instant::now(),
+            interfaces: Interfaces::default(),
             links: BTreeMap::new(),
             next_link: 0,
-            groups: Vec::new(),
+            dials: HashMap::new(),
+            rings: Rings::default(),
+            wanted: HashSet::new(),
+            mend_at: None,
             contacts: HashMap::new(),
             departures: HashMap::new(),
-            unwatched: BTreeSet::new(),
-            is_meeting: false,
-            mend_at: None,
+            reached: HashMap::new(),
+            awaited: HashSet::new(),
+            unwatched: HashSet::new(),
             happenings: Vec::new(),
         }
     }
 
-    pub fn listen(&mut self, listener: Socket, is_local: bool) {
-        self.listeners.push((listener, is_local));
-    }
-
-    pub fn meet(&mut self, group: Vec<Contact>) {
-        let endpoints: Vec<_> = group.iter().map(|contact| contact.endpoint).collect();
-        if !self.groups.contains(&endpoints) {
-            self.groups.push(endpoints);
+    pub fn meet(&mut self, group: Vec<Contact>, interfaces: Interfaces) {
+        if self.reached.is_empty() && group.iter().any(|contact| contact.local_pid.is_none()) {
+            self.interfaces = interfaces;
         }
+        self.rings.add(&group);
         self.contacts.extend(group.into_iter().map(|contact| (contact.endpoint, contact)));
-        self.is_meeting = true;
+        let before = self.wanted.clone();
         self.mend();
+        self.awaited.extend(self.wanted.difference(&before).filter(|new| self.dials.contains_key(new)));
     }
 
-    /// Ends set-up, giving up on neighbours that have not answered.
-    pub fn finish_meeting(&mut self) {
-        for endpoint in self.missing() {
-            self.give_up(endpoint);
-        }
-        self.is_meeting = false;
+    pub fn is_meeting(&self) -> bool {
+        !self.awaited.is_empty()
     }
 
-    /// The neighbours that this rank should have dialled and is not connected to.
-    pub fn missing(&self) -> BTreeSet<Endpoint> {
-        let mut wanted = BTreeSet::new();
-        for group in &self.groups {
-            let alive: Vec<_> =
-                group.iter().filter(|endpoint| !self.departures.contains_key(endpoint)).collect();
-            let Some(position) = alive.iter().position(|&&endpoint| endpoint == self.endpoint) else {
-                continue;
-            };
-            let distances =
-                (0..32).map(|power| 1 << power).take_while(|&distance| 2 * distance <= alive.len());
-            // Two ranks that stand opposite each other need only one connection.
-            let distances = distances.filter(|&distance| 2 * distance < alive.len() || position < distance);
-            wanted.extend(distances.map(|distance| *alive[(position + distance) % alive.len()]));
-        }
-        wanted
-            .retain(|&endpoint| !self.unwatched.contains(&endpoint) && !self.has(Role::Neighbour(endpoint)));
-        wanted
-    }
-
-    pub fn has_living_neighbour(&self) -> bool {
-        let is_living = |link: &Link| matches!(link.role, Role::Neighbour(endpoint) if !self.departures.contains_key(&endpoint));
-        self.links.values().any(is_living)
-    }
-
-    fn has(&self, role: Role) -> bool {
-        self.links.values().any(|link| link.role == role)
-    }
-
-    fn is_calling(&self, endpoint: Endpoint) -> bool {
-        self.has(Role::Dialling(endpoint)) || self.has(Role::Greeting(endpoint))
-    }
-
-    fn mend_soon(&mut self) {
-        self.mend_at.get_or_insert_with(|| Instant::now() + REDIAL);
-    }
-
-    /// Dials every address of each missing neighbour at once. The first that proves right is kept.
-    pub fn mend(&mut self) {
-        self.mend_at = None;
-        for endpoint in self.missing() {
-            if self.is_calling(endpoint) {
-                continue;
-            }
-            let (mut is_own_fault, mut is_gone) = (false, false);
-            let addresses: Vec<SocketAddrAny> = self.contacts[&endpoint].addresses.clone();
-            for address in addresses {
-                match Connection::dial(&address, self.host_timeout) {
-                    Ok(connection) => _ = self.add(connection, Role::Dialling(endpoint)),
-                    Err(Errno::AGAIN | Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => {
-                        is_own_fault = true
-                    }
-                    // No firewall stands before a Unix socket, so even during set-up this is a death.
-                    Err(Errno::CONNREFUSED) => is_gone |= address.address_family() == AddressFamily::UNIX,
-                    Err(_) => {}
-                }
-            }
-            if is_own_fault {
-                self.mend_soon();
-            } else if is_gone {
-                self.take_for_dead(endpoint);
-            } else if !self.is_calling(endpoint) {
-                self.give_up(endpoint);
-            }
+    /// Ends set-up without the neighbours that have not answered. They are still dialed.
+    pub fn stop_meeting(&mut self) {
+        for endpoint in self.awaited.clone() {
+            let report = self.dials.get(&endpoint).map(|dialing| dialing.dial.report());
+            self.note_unwatched(endpoint, &report.unwrap_or_default());
         }
     }
 
-    /// No address led to `endpoint`.
-    fn give_up(&mut self, endpoint: Endpoint) {
-        if !self.is_meeting {
-            self.take_for_dead(endpoint);
-        } else if self.unwatched.insert(endpoint) {
-            let Contact { description, addresses, .. } = &self.contacts[&endpoint];
+    fn note_unwatched(&mut self, endpoint: Endpoint, report: &str) {
+        if self.unwatched.insert(endpoint) && self.awaited.remove(&endpoint) {
             tracing::warn!(
-                "cannot watch the process at {description}, so its death may go unnoticed: no answer at \
-                 {addresses:?}; set UCC_TL_TCP_IFACE, or raise `ulimit -n` if descriptors ran out"
+                "cannot watch the process at {}, so its death may go unnoticed: {report}; set \
+                 UCC_TL_TCP_IFACE, or open UCC_TL_TCP_PORT_RANGE in the firewall",
+                self.contacts[&endpoint].description
             );
         }
-        self.links.retain(|_, link| link.role != Role::Dialling(endpoint));
     }
 
-    fn take_for_dead(&mut self, endpoint: Endpoint) {
-        self.happenings.push(Happening::Lost(Departure { endpoint, fate: Fate::Died, history: None }));
+    /// Whether a failure to reach a rank says anything about it, and not just about a firewall.
+    fn is_reachable_if_alive(&self, endpoint: Endpoint) -> bool {
+        self.contacts[&endpoint].local_pid.is_some()
+            || self.reached.contains_key(&endpoint)
+            || self.unwatched.is_empty() && !self.awaited.contains(&endpoint)
     }
 
-    fn add(&mut self, connection: Connection, role: Role) -> LinkId {
-        self.next_link += 1;
-        self.links.insert(self.next_link, Link { connection, role });
-        self.next_link
+    fn mend(&mut self) {
+        self.mend_at = None;
+        self.wanted =
+            self.rings.neighbours(self.endpoint, |endpoint| self.departures.contains_key(&endpoint));
+        for endpoint in self.wanted.clone() {
+            if let Some(link) = self.reach(endpoint) {
+                self.subscribe(link);
+            }
+        }
+    }
+
+    fn mend_soon(&mut self, pause: Duration) {
+        self.mend_at = self.mend_at.into_iter().chain([Instant::now() + pause]).min();
+    }
+
+    fn subscribe(&mut self, id: LinkId) {
+        if self.links.get_mut(&id).is_some_and(|link| !std::mem::replace(&mut link.is_subscribed, true)) {
+            self.send(id, &Frame::Subscribe);
+        }
+    }
+
+    /// A connection to a rank that has been met. If there is none yet, it is dialed.
+    pub fn reach(&mut self, endpoint: Endpoint) -> Option<LinkId> {
+        let now = Instant::now();
+        let links = self.links.iter_mut().filter(|(_, link)| link.peer == Some(endpoint));
+        if let Some((&id, link)) = links.max_by_key(|(_, link)| link.is_subscribed) {
+            link.used_at = now;
+            return Some(id);
+        }
+        match self.dials.get_mut(&endpoint) {
+            Some(dialing) => dialing.needed_at = now,
+            None => self.dial(endpoint, None, now),
+        }
+        None
+    }
+
+    fn dial(&mut self, endpoint: Endpoint, broken: Option<(Fault, Option<File>)>, silent_since: Instant) {
+        let Some(contact) = self.contacts.get(&endpoint) else { return };
+        let mut patience = Patience::after(broken.as_ref().map(|(fault, _)| *fault), Duration::MAX);
+        let routes = match contact.local_pid {
+            Some(pid) => {
+                // No firewall stands before a Unix socket, and no outage.
+                patience = Patience { silence: Duration::MAX, refusal: Duration::ZERO };
+                vec![local_address(pid, endpoint).into()]
+            }
+            None => self.interfaces.routes(&contact.addresses, false, self.reached.get(&endpoint).copied()),
+        };
+        let dial = Dial::new(SERVICE, contact.key, [self.endpoint, 0, 0, 0, 0, 0], routes, patience);
+        self.dials.insert(endpoint, Dialing { dial, broken, silent_since, needed_at: Instant::now() });
+    }
+
+    /// Whether the host of a rank that has left a question unanswered has not even acknowledged it.
+    pub fn is_cut_off(&self, endpoint: Endpoint) -> bool {
+        let links = self.links.values().filter(|link| link.peer == Some(endpoint));
+        let mut sockets = links.filter_map(|link| link.connection.stream.socket());
+        self.silence(endpoint).is_some()
+            || sockets.any(|socket| socket.peer_address().is_some() && socket.unacknowledged() > Some(0))
+    }
+
+    /// For how long a rank's host has been silent, if it leaves dials unanswered.
+    fn silence(&self, endpoint: Endpoint) -> Option<Duration> {
+        let dialing = self.dials.get(&endpoint).filter(|dialing| !dialing.dial.is_connected())?;
+        let is_silent = dialing.dial.last_contact().elapsed() >= SILENT_FROM
+            && !self.links.values().any(|link| link.peer == Some(endpoint));
+        (is_silent && self.contacts[&endpoint].local_pid.is_none()).then(|| dialing.silent_since.elapsed())
+    }
+
+    /// Gives up the chosen ranks whose hosts have been silent for `limit`.
+    pub fn give_up_silent(&mut self, limit: Duration, is_chosen: impl Fn(Endpoint) -> bool) {
+        for &endpoint in self.dials.keys() {
+            let is_overdue = self.silence(endpoint).is_some_and(|silence| silence >= limit);
+            if is_overdue && is_chosen(endpoint) && self.is_reachable_if_alive(endpoint) {
+                let departure = Departure { endpoint, fate: Fate::Unreachable, history: None };
+                self.happenings.push(Happening::Lost(departure));
+            }
+        }
     }
 
     /// Records a departure, and says whether it tells anything new.
     pub fn record(&mut self, departure: &Departure) -> bool {
+        let detail = |departure: &Departure| (departure.fate.is_clean(), departure.history.is_some());
         let known = self.departures.get(&departure.endpoint);
-        let is_news = known.is_none_or(|known| known.history.is_none() && departure.history.is_some());
+        let is_news =
+            known.is_none_or(|known| known.fate != Fate::Unreachable && detail(known) < detail(departure));
         if is_news {
             self.departures.insert(departure.endpoint, departure.clone());
-            self.mend_soon();
+            self.awaited.remove(&departure.endpoint);
+            // One that holds the journal goes on, and adds the history.
+            let has_journal = |dialing: &Dialing| matches!(dialing.broken, Some((_, Some(_))));
+            self.dials.retain(|&endpoint, dialing| endpoint != departure.endpoint || has_journal(dialing));
+            self.mend_soon(MEND_PAUSE);
         }
         is_news
     }
 
-    pub fn send(&mut self, link: LinkId, frame: &Frame) {
-        if let Some(link) = self.links.get_mut(&link) {
-            link.connection.send(&frame.encode());
+    pub fn has_link(&self, id: LinkId) -> bool {
+        self.links.contains_key(&id)
+    }
+
+    /// The connections that carry events.
+    pub fn neighbours(&self) -> Vec<LinkId> {
+        self.links.iter().filter(|(_, link)| link.is_subscribed).map(|(&id, _)| id).collect()
+    }
+
+    /// Whether a connection has yet to write what it was given.
+    pub fn is_busy(&self, id: LinkId) -> bool {
+        self.links.get(&id).is_some_and(|link| link.connection.has_output())
+    }
+
+    pub fn send(&mut self, id: LinkId, frame: &Frame) {
+        if let Some(link) = self.links.get_mut(&id) {
+            link.connection.send(frame);
+            link.flush(&self.shared);
         }
     }
 
-    /// Sends a frame to every neighbour but the one that it came from.
-    pub fn flood(&mut self, frame: &Frame, source: Option<LinkId>) {
-        let encoded = frame.encode();
-        for (&id, link) in &mut self.links {
-            if matches!(link.role, Role::Neighbour(_) | Role::Greeting(_)) && Some(id) != source {
-                link.connection.send(&encoded);
+    /// Sends a last frame to every rank that is connected, and waits until their hosts have it.
+    pub fn leave(&mut self, goodbye: &Frame, deadline: Instant) {
+        self.links.retain(|_, link| link.peer.is_some_and(|peer| !self.departures.contains_key(&peer)));
+        self.links.values_mut().for_each(|link| link.connection.send(goodbye));
+        while !self.links.is_empty() && Instant::now() < deadline {
+            self.links.retain(|_, link| link.is_delivering(&self.shared));
+            std::thread::sleep(Duration::from_millis((!self.links.is_empty()).into()));
+        }
+    }
+
+    /// Sleeps until a socket or a command is ready, or until `deadline`, and deals with the sockets.
+    pub fn wait(&mut self, deadline: Option<Instant>) {
+        let now = Instant::now();
+        let (poller, listener_due) = {
+            let listener = self.shared.listener.lock();
+            (listener.poller().clone(), listener.deadline())
+        };
+        let idle =
+            self.links.values().filter(|link| link.is_expendable()).map(|link| link.used_at + IDLE_TIME);
+        let is_ready =
+            !self.happenings.is_empty() || self.links.values().any(|link| link.connection.is_ready());
+        let dials = self.dials.values().map(|dialing| dialing.dial.deadline(now));
+        let fixed = [deadline, listener_due, self.mend_at, is_ready.then_some(now)];
+        let deadline = idle.chain(dials).chain(fixed.into_iter().flatten()).min();
+
+        let mut sockets =
+            vec![PollFd::new(&self.shared.wake, PollFlags::IN), PollFd::new(&poller, PollFlags::IN)];
+        sockets.extend(self.links.values().filter_map(|link| link.connection.interest()));
+        sockets.extend(self.dials.values().flat_map(|dialing| dialing.dial.interests()));
+        tutti_net::wait(&mut sockets, deadline);
+        let mut polled = sockets[2..].iter().map(|socket| !socket.revents().is_empty());
+        let is_due = |link: &Link| link.connection.stream.socket().is_none() || polled.next() == Some(true);
+        let due: Vec<_> = self.links.keys().copied().zip(self.links.values().map(is_due)).collect();
+
+        due.into_iter().filter(|&(_, is_due)| is_due).for_each(|(id, _)| self.serve(id));
+        let now = Instant::now();
+        let accepted = self.shared.listener.lock().poll(now);
+        for incoming in accepted {
+            let (peer, is_unix) = ((!incoming.is_guest).then_some(incoming.words[0]), incoming.is_unix);
+            incoming.accept([0; 2]).into_iter().for_each(|socket| self.add(socket, peer, is_unix, false));
+        }
+        if self.mend_at.is_some_and(|at| at <= now) {
+            self.mend();
+        }
+        self.advance_dials();
+        self.drop_idle(now);
+    }
+
+    fn advance_dials(&mut self) {
+        for endpoint in self.dials.keys().copied().collect::<Vec<_>>() {
+            let Some(dialing) = self.dials.get_mut(&endpoint) else { continue };
+            let now = Instant::now();
+            let outcome = dialing.dial.advance(now);
+            if dialing.dial.last_contact() == now {
+                dialing.silent_since = now;
+            }
+            match outcome {
+                Ok(None) => {}
+                Ok(Some(dialed)) => {
+                    self.add(dialed.socket, Some(endpoint), dialed.route.address.is_unix(), true)
+                }
+                Err(failure) => self.judge(endpoint, &failure),
+            }
+        }
+        if let Some(limit) = self.host_timeout {
+            self.give_up_silent(limit, |_| true);
+        }
+    }
+
+    /// Decides what a failed dial means.
+    fn judge(&mut self, endpoint: Endpoint, failure: &DialError) {
+        let Some(Dialing { broken, .. }) = self.dials.remove(&endpoint) else { return };
+        let was_closed = matches!(broken, Some((Fault::Closed, _)));
+        if self.links.values().any(|link| link.peer == Some(endpoint) && link.is_confirmed) {
+            // A firewall lets only the peer dial.
+            self.awaited.remove(&endpoint);
+            self.mend_soon(MEND_PAUSE);
+        } else if failure.error.status() == tutti_component::Status::NoResource {
+            self.dial(endpoint, broken, Instant::now());
+        } else if was_closed || failure.is_refused && self.is_reachable_if_alive(endpoint) {
+            let words = broken.and_then(|(_, journal)| JournalFile::copy_of(&journal?));
+            let history = words.map(|words| journal::read(&words, None).condensed(None));
+            self.happenings.push(Happening::Lost(Departure { endpoint, fate: Fate::Died, history }));
+        } else {
+            self.note_unwatched(endpoint, failure.error.message());
+            self.mend_soon(LINK_SILENCE);
+        }
+    }
+
+    fn link_silence(&self) -> Duration {
+        self.host_timeout.map_or(LINK_SILENCE, |limit| LINK_SILENCE.min(limit / 2))
+    }
+
+    fn add(&mut self, socket: Socket, peer: Option<Endpoint>, is_unix: bool, is_dialed: bool) {
+        self.next_link += 1;
+        let id = self.next_link;
+        match (peer, socket.peer_address()) {
+            (None, _) => self.happenings.push(Happening::StatusRequest(id)),
+            (Some(_), _) if is_unix => socket.send_file(self.shared.journal.file()),
+            (Some(peer), Some(address)) => {
+                socket.break_after_silence(self.link_silence());
+                self.reached.insert(peer, address.ip());
+                self.interfaces.note_reached(address.ip());
+            }
+            (Some(_), None) => {}
+        }
+        self.links.insert(id, Link::new(socket, peer, is_unix, is_dialed));
+        let Some(peer) = peer else { return };
+        // If both ends gave up their own dial for the other's, neither connection would last.
+        if is_dialed {
+            self.dials.remove(&peer);
+            self.awaited.remove(&peer);
+            self.unwatched.remove(&peer);
+            if self.wanted.contains(&peer) {
+                self.subscribe(id);
             }
         }
     }
 
-    pub fn has_output(&self) -> bool {
-        self.links.values().any(|link| link.connection.has_output())
-    }
-
-    /// Sleeps until a socket or `wake` is ready, or until `deadline`, and deals with the sockets.
-    pub fn wait(&mut self, wake: PollFd<'_>, deadline: Option<Instant>) {
-        let now = Instant::now();
-        let expiries = self.links.values().filter_map(|link| match link.role {
-            Role::Stranger(since) => Some(since + STRANGER_TIME),
-            _ => None,
-        });
-        let resting = Some(self.accepts_from).filter(|&until| until > now);
-        let deadline = expiries.chain(deadline).chain(self.mend_at).chain(resting).min();
-        let timeout = deadline.and_then(|deadline| deadline.saturating_duration_since(now).try_into().ok());
-
-        let wanted = |link: &Link| {
-            if link.connection.has_output() { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN }
-        };
-        let links = self.links.values().map(|link| PollFd::new(&link.connection.socket, wanted(link)));
-        let listeners = self
-            .listeners
-            .iter()
-            .filter(|_| resting.is_none())
-            .map(|(socket, _)| PollFd::new(socket, PollFlags::IN));
-        let mut sockets: Vec<_> = links.chain(listeners).chain([wake]).collect();
-        _ = rustix::event::poll(&mut sockets, timeout.as_ref());
-        let ready = self.links.keys().zip(&sockets).filter(|(_, socket)| !socket.revents().is_empty());
-        let ready: Vec<_> = ready.map(|(&id, _)| id).collect();
-
-        ready.into_iter().for_each(|id| self.serve(id));
-        self.accept();
-        let now = Instant::now();
-        self.links
-            .retain(|_, link| !matches!(link.role, Role::Stranger(since) if since + STRANGER_TIME <= now));
-        if self.mend_at.is_some_and(|at| at <= now) {
-            self.mend();
+    /// Ends the connections and dials that have served their questions.
+    fn drop_idle(&mut self, now: Instant) {
+        let links = self.links.iter().filter(|(_, link)| link.is_expendable());
+        for id in surplus(links.map(|(&id, link)| (link.used_at, id)), now, true) {
+            self.send(id, &Frame::HangUp);
+            self.links.remove(&id);
         }
-    }
-
-    fn accept(&mut self) {
-        for index in 0..self.listeners.len() {
-            for _ in 0..MAX_STRANGERS / 4 {
-                let (listener, is_local) = &self.listeners[index];
-                let socket = match rustix::net::accept_with(listener, FLAGS) {
-                    Ok(socket) => Socket::new(socket),
-                    Err(Errno::AGAIN) => break,
-                    Err(_) => return self.accepts_from = Instant::now() + REDIAL,
-                };
-                if *is_local && socket.peer_user() != Some(rustix::process::geteuid().as_raw()) {
-                    continue;
-                }
-                let connection = Connection::new(socket, *is_local, self.host_timeout);
-                let id = self.add(connection, Role::Stranger(Instant::now()));
-                self.send(id, &Frame::Banner(self.endpoint));
-                // The oldest makes way. If it was a member, it dials again.
-                let strangers =
-                    self.links.iter().rev().filter(|(_, link)| matches!(link.role, Role::Stranger(_)));
-                if let Some(oldest) = strangers.map(|(&id, _)| id).nth(MAX_STRANGERS) {
-                    self.links.remove(&oldest);
-                }
+        for is_silent in [false, true] {
+            let dials = self.dials.iter().filter(|&(&endpoint, dialing)| {
+                dialing.broken.is_none()
+                    && !self.wanted.contains(&endpoint)
+                    && self.silence(endpoint).is_some() == is_silent
+            });
+            // A few silent ones stay, to measure how long the silence lasts.
+            for endpoint in
+                surplus(dials.map(|(&endpoint, dialing)| (dialing.needed_at, endpoint)), now, !is_silent)
+            {
+                self.dials.remove(&endpoint);
             }
         }
     }
 
     fn serve(&mut self, id: LinkId) {
         while let Some(link) = self.links.get_mut(&id) {
-            link.connection.flush();
-            let limit = if matches!(link.role, Role::Neighbour(_)) { FRAME_BYTES } else { HANDSHAKE_BYTES };
-            let frame = match link.connection.receive(limit) {
+            link.flush(&self.shared);
+            let frame = match link.receive() {
                 Ok(Some(frame)) => frame,
                 Ok(None) => return,
-                Err(error) => return self.close(id, &error),
+                Err(fault) => return self.close(id, fault),
             };
-            match (link.role, frame) {
-                (Role::Neighbour(_), frame) => self.happenings.push(Happening::Frame(id, frame)),
-                (Role::Stranger(_), Frame::Hello { from, secret }) if secret == self.secret => {
-                    link.connection.introduce(&Frame::Welcome, self.journal.file());
-                    link.role = Role::Neighbour(from);
-                    self.happenings.push(Happening::Joined(id));
+            link.is_confirmed = true;
+            let Some(peer) = link.peer else { continue };
+            let departure = self.departures.get(&peer);
+            match frame {
+                Frame::Subscribe => {
+                    link.is_subscribed = true;
+                    self.awaited.remove(&peer);
                 }
-                (Role::Stranger(_), Frame::StatusRequest) if link.connection.is_local => {
-                    link.role = Role::Visitor;
-                    self.happenings.push(Happening::Frame(id, Frame::StatusRequest));
+                Frame::HangUp => {
+                    self.links.remove(&id);
+                    self.mend_soon(MEND_PAUSE);
                 }
-                (Role::Dialling(wanted), Frame::Banner(endpoint)) if endpoint == wanted => {
-                    let hello = Frame::Hello { from: self.endpoint, secret: self.contacts[&wanted].secret };
-                    link.connection.introduce(&hello, self.journal.file());
-                    link.role = Role::Greeting(wanted);
-                    self.links.retain(|_, link| link.role != Role::Dialling(wanted));
-                }
-                (Role::Greeting(endpoint), Frame::Welcome) => {
-                    link.role = Role::Neighbour(endpoint);
-                    self.happenings.push(Happening::Joined(id));
-                }
-                _ => return self.close(id, &ErrorKind::InvalidData.into()),
+                // A rank that was given up and comes back has given up the others in turn.
+                _ if departure.is_some_and(|departure| departure.fate == Fate::Unreachable) => {}
+                frame => self.happenings.push(Happening::Frame(id, peer, frame)),
             }
         }
     }
 
-    fn close(&mut self, id: LinkId, cause: &io::Error) {
-        let Some(Link { connection, role }) = self.links.remove(&id) else { return };
-        match role {
-            Role::Neighbour(endpoint) => {
-                let was_closed = matches!(
-                    cause.kind(),
-                    ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
-                );
-                let fate = if was_closed { Fate::Died } else { Fate::Unreachable };
-                let words = connection.journal.as_ref().and_then(JournalFile::copy_of);
-                let history = words.map(|words| History::read(&words).condensed(None));
-                self.happenings.push(Happening::Lost(Departure { endpoint, fate, history }));
-            }
-            // It was there, but turned this connection away with other strangers, or has just gone.
-            Role::Greeting(_) => self.mend_soon(),
-            Role::Dialling(_) if connection.is_local => self.mend_soon(),
-            Role::Dialling(endpoint)
-                if !self.is_calling(endpoint) && !self.has(Role::Neighbour(endpoint)) =>
-            {
-                self.give_up(endpoint)
-            }
-            Role::Dialling(_) | Role::Stranger(_) | Role::Visitor => {}
+    fn close(&mut self, id: LinkId, fault: Fault) {
+        let Some(Link { peer: Some(peer), journal, is_confirmed, .. }) = self.links.remove(&id) else {
+            return;
+        };
+        self.mend_soon(MEND_PAUSE);
+        let is_explained =
+            |departure: &Departure| departure.fate != Fate::Died || departure.history.is_some();
+        let has_other_link = |link: &Link| link.peer == Some(peer) && (link.is_confirmed || !is_confirmed);
+        if self.departures.get(&peer).is_some_and(is_explained) || self.links.values().any(has_other_link) {
+            return;
         }
+        let has_timed_out =
+            matches!(fault, Fault::Os(Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH));
+        let silence = if has_timed_out { self.link_silence() } else { Duration::ZERO };
+        // A dialer may have dropped a connection that it never got to use.
+        let fault = if is_confirmed { fault } else { Fault::Os(Errno::CONNRESET) };
+        self.dial(peer, Some((fault, journal)), Instant::now() - silence);
     }
+}
+
+/// Those of `items` that are to go: the least recently used beyond `MAX_IDLE`, and any that expire.
+fn surplus(items: impl Iterator<Item = (Instant, u64)>, now: Instant, expires: bool) -> Vec<u64> {
+    let mut items: Vec<_> = items.collect();
+    items.sort_unstable_by_key(|&item| std::cmp::Reverse(item));
+    let is_surplus = |&(index, (used_at, _)): &(usize, (Instant, u64))| {
+        index >= MAX_IDLE || expires && used_at + IDLE_TIME <= now
+    };
+    items.into_iter().enumerate().filter(is_surplus).map(|(_, (_, key))| key).collect()
 }

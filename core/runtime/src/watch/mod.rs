@@ -5,52 +5,81 @@
 //! `News` and sets a flag, and the thread that makes progress acts on them.
 
 mod agent;
-mod connection;
+mod gossip;
+mod history;
+mod inquiry;
 mod journal;
+mod link;
 mod mesh;
 #[allow(unsafe_code)]
 mod os;
 mod protocol;
 mod recent;
 mod report;
+mod ring;
 mod status;
+#[cfg(test)]
+mod tests;
 mod witness;
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{io, thread};
 
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::net::addr::SocketAddrArg;
-use rustix::net::{self, SocketAddrAny, SocketAddrUnix, SocketType};
-use tutti_component::{CallName, Error, Rank, Result, error};
+use rustix::time::{ClockId, clock_gettime};
+use tutti_component::{CallName, Error, Rank, Result, TeamId, bail, error};
+use tutti_net::{Address, AtExit, Interfaces, Key, Listener};
 
-use self::journal::Journal;
-pub(crate) use self::journal::{Sighting, Signature, State};
+pub(crate) use self::history::Sighting;
+use self::journal::{Journal, Spill};
+pub(crate) use self::journal::{Signature, State};
+use self::os::JournalFile;
 pub(crate) use self::os::generation;
-use self::os::{JournalFile, Socket};
+pub use self::protocol::fuzz_frame;
 pub(crate) use self::protocol::{Departure, Endpoint, Failure, Fate};
 pub(crate) use self::recent::Recent;
 pub use self::status::status;
 pub use self::witness::testify;
 
-/// How long a leaving rank waits for its own watch to say goodbye, without which it counts as dead.
+/// How long a leaving rank waits for its own watch to say goodbye.
 const LEAVE_TIME: Duration = Duration::from_secs(5);
+
+/// A clock that is cheap enough for every idle poll, and right to a few milliseconds.
+#[inline]
+pub(crate) fn now() -> Duration {
+    let time = clock_gettime(ClockId::MonotonicCoarse);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
 
 /// How to reach another context's watch.
 pub(crate) struct Contact {
     pub endpoint: Endpoint,
-    pub secret: u128,
+    pub key: Key,
     /// Its host and process, for messages.
     pub description: String,
-    pub addresses: Vec<SocketAddrAny>,
+    pub node: u64,
+    /// Its process, if it is on this node.
+    pub local_pid: Option<u32>,
+    pub addresses: Vec<SocketAddr>,
+}
+
+/// Why a rank asks the others about a call.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Concern {
+    /// They may have made another call. It counts how often this one has been asked about.
+    Mismatch(u32),
+    /// It has waited this long, which is enough for a stall report.
+    Stall(Duration),
+    /// A member has gone, and nobody knows whether it had finished the call.
+    Departure { is_stuck: bool },
 }
 
 /// A call that has waited long enough to ask the other ranks about it.
@@ -59,18 +88,32 @@ pub(crate) struct Suspicion {
     pub signature: Signature,
     pub rank: Rank,
     pub members: Vec<Endpoint>,
-    /// Set if it has waited long enough for a stall report.
-    pub stalled_for: Option<Duration>,
+    pub waited: Duration,
+    pub concern: Concern,
+}
+
+/// What the thread that makes progress last saw. The times are those of [`now`].
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Progress {
+    pub polled_at: Duration,
+    /// When its oldest request began to wait.
+    pub waiting_since: Duration,
+    /// Whether it has long been polling without moving anything.
+    pub is_stuck: bool,
 }
 
 pub(crate) enum News {
     Departure(Departure),
     Failure(Failure),
+    /// The answers of the living show that the call cannot succeed without the departed.
+    Unfinished(CallName),
+    /// No living member has anything left to do for the call.
+    Deadlock(CallName),
 }
 
 enum Command {
-    Listen(Socket),
-    Meet(Vec<Contact>),
+    /// A group's ranks in order, and those of them that are to be watched.
+    Meet(Vec<Endpoint>, Vec<Contact>, Interfaces),
     Announce(Failure),
     Inquire(Suspicion),
     Publish(u64),
@@ -82,7 +125,10 @@ enum Command {
 struct Shared {
     commands: Sender<Command>,
     wake: OwnedFd,
+    listener: Mutex<Listener>,
     journal: Arc<JournalFile>,
+    spill: Arc<Spill>,
+    progress: Mutex<Progress>,
     has_news: AtomicBool,
     news: Mutex<Vec<News>>,
     /// The members of each team, by incarnation.
@@ -91,6 +137,8 @@ struct Shared {
     choices: Mutex<HashSet<(Endpoint, u64)>>,
     /// How many groups the mesh has finished connecting.
     meetings: AtomicU64,
+    /// The bytes that the thread has sent to other watches.
+    sent_bytes: AtomicU64,
     generation: usize,
 }
 
@@ -103,7 +151,7 @@ impl Shared {
     fn tell(&self, news: News) {
         let mut all = self.news.lock();
         // A rank that is away from the library for long misses old failures, but no departure.
-        if all.len() < 4096 || matches!(news, News::Departure(_)) {
+        if all.len() < recent::CAPACITY || matches!(news, News::Departure(_)) {
             all.push(news);
         }
         self.has_news.store(true, Relaxed);
@@ -119,14 +167,10 @@ impl Shared {
     }
 }
 
-/// Every watch of this process, since some clients exit without destroying their contexts.
-static WATCHES: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
-
-extern "C" fn at_exit() {
-    // In a forked child the lock may be held by a thread that is not there.
-    let watches = WATCHES.try_lock_for(Duration::from_millis(10));
-    for watch in watches.iter().flat_map(|watches| watches.iter()).filter_map(Weak::upgrade) {
-        watch.leave(Fate::Exited);
+/// Some clients exit without destroying their contexts.
+impl AtExit for Shared {
+    fn at_exit(&self) {
+        self.leave(Fate::Exited);
     }
 }
 
@@ -146,9 +190,7 @@ pub(crate) struct Watch {
     shared: Arc<Shared>,
     journal: Journal<JournalRef>,
     thread: Option<thread::JoinHandle<()>>,
-    pub secret: u128,
-    /// Where it listens for other nodes; nowhere until it has met one.
-    pub addresses: Vec<SocketAddr>,
+    pub key: Key,
     meetings: u64,
 }
 
@@ -157,17 +199,8 @@ fn socket_prefix(pid: u32) -> String {
 }
 
 /// The abstract socket on which a context's watch listens for its own node.
-pub(crate) fn local_address(pid: u32, endpoint: Endpoint) -> SocketAddrAny {
-    let name = format!("{}{endpoint:016x}", socket_prefix(pid));
-    SocketAddrUnix::new_abstract_name(name.as_bytes()).expect("the name is short").as_any()
-}
-
-fn listener(address: &SocketAddrAny) -> io::Result<Socket> {
-    let socket =
-        Socket::new(net::socket_with(address.address_family(), SocketType::STREAM, connection::FLAGS, None)?);
-    net::bind(&socket, address)?;
-    net::listen(&socket, 256)?;
-    Ok(socket)
+fn local_address(pid: u32, endpoint: Endpoint) -> Address {
+    Address::Unix(format!("{}{endpoint:016x}", socket_prefix(pid)))
 }
 
 fn start_error(cause: io::Error) -> Error {
@@ -180,63 +213,61 @@ fn start_error(cause: io::Error) -> Error {
 }
 
 impl Watch {
-    pub fn start(endpoint: Endpoint, secret: u128, host_timeout: Duration) -> Result<Self> {
+    /// With a `host_timeout`, a host that is silent for so long is given up even if no call needs it.
+    pub fn start(endpoint: Endpoint, host_timeout: Option<Duration>) -> Result<Self> {
+        let key = Key::random()?;
         let start = || -> io::Result<Self> {
             os::install_fork_hook();
-            let (journal, (commands, inbox)) = (Arc::new(JournalFile::new()?), mpsc::channel());
+            let mut listener = Listener::new(protocol::SERVICE, key)?;
+            listener.listen(local_address(std::process::id(), endpoint))?;
+            let (commands, inbox) = mpsc::channel();
             let shared = Arc::new(Shared {
                 commands,
                 wake: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
-                journal: journal.clone(),
+                listener: Mutex::new(listener),
+                journal: Arc::new(JournalFile::new()?),
+                spill: Arc::default(),
+                progress: Mutex::default(),
                 has_news: false.into(),
                 news: Mutex::default(),
                 teams: Mutex::default(),
                 choices: Mutex::default(),
                 meetings: 0.into(),
+                sent_bytes: 0.into(),
                 generation: generation(),
             });
-            let mut mesh = mesh::Mesh::new(endpoint, secret, host_timeout, journal.clone());
-            mesh.listen(listener(&local_address(std::process::id(), endpoint))?, true);
-            let agent = agent::Agent::new(endpoint, shared.clone(), mesh);
-            let builder = thread::Builder::new().name("tutti-watch".into()).stack_size(512 << 10);
-            let thread = Some(os::without_signals(|| builder.spawn(move || agent.run(&inbox)))?);
-            let mut watches = WATCHES.lock();
-            watches.retain(|watch| watch.strong_count() > 0);
-            watches.push(Arc::downgrade(&shared));
-            let journal = Journal::new(JournalRef(journal));
-            Ok(Self { shared, journal, thread, secret, addresses: Vec::new(), meetings: 0 })
+            let agent = agent::Agent::new(endpoint, shared.clone(), host_timeout);
+            let thread = Some(tutti_net::spawn_without_signals("tutti-watch", move || agent.run(&inbox))?);
+            tutti_net::at_exit(&shared);
+            let journal = Journal::new(JournalRef(shared.journal.clone()), shared.spill.clone());
+            Ok(Self { shared, journal, thread, key, meetings: 0 })
         };
         start().map_err(start_error)
     }
 
-    /// Listens for other nodes on each of these addresses that can be bound.
-    pub fn listen(&mut self, addresses: impl IntoIterator<Item = SocketAddr>) -> Result<()> {
-        for address in addresses {
-            match listener(&address.as_any())
-                .and_then(|socket| Ok((net::getsockname(&socket)?.try_into()?, socket)))
-            {
-                Ok((bound, socket)) => {
-                    self.addresses.push(bound);
-                    self.shared.command(Command::Listen(socket));
-                }
-                Err(cause) if cause.kind() == io::ErrorKind::AddrNotAvailable => {}
-                Err(cause) => return Err(start_error(cause)),
-            }
+    /// Listens for other nodes unless it does already, and tells where.
+    pub fn listen(&self, interfaces: &Interfaces) -> Result<Vec<SocketAddr>> {
+        let mut listener = self.shared.listener.lock();
+        if listener.addresses().is_empty() {
+            interfaces.listen(&mut listener)?;
+        }
+        Ok(listener.addresses())
+    }
+
+    /// Fails if watching a group of `ranks` would run out of descriptors.
+    pub fn check_descriptors(ranks: usize) -> Result<()> {
+        // A rank dials about half of its neighbours. Each connection takes a socket and a journal.
+        let needed = 4 * u64::from(ranks.ilog2()) + 1;
+        if !tutti_net::ensure_descriptors(needed) {
+            bail!(NoResource, "watching the other ranks takes {needed} more descriptors; raise `ulimit -n`");
         }
         Ok(())
     }
 
-    /// Holds the descriptors that meeting a group takes, so that a shortage shows beforehand.
-    pub fn reserve(&self, ranks: usize) -> Result<Vec<OwnedFd>> {
-        // Each neighbour takes a socket and a journal.
-        let neighbours = (2 * ranks.ilog2() as usize).min(ranks - 1);
-        (0..=2 * neighbours).map(|_| self.shared.wake.try_clone().map_err(start_error)).collect()
-    }
-
-    /// Starts to connect to a group's watches.
-    pub fn meet(&mut self, group: Vec<Contact>) {
+    /// Starts to connect to the watches of `contacts`, who are all or some of `members`.
+    pub fn meet(&mut self, members: Vec<Endpoint>, contacts: Vec<Contact>, interfaces: Interfaces) {
         self.meetings += 1;
-        self.shared.command(Command::Meet(group));
+        self.shared.command(Command::Meet(members, contacts, interfaces));
     }
 
     /// Whether it has connected to every group, or given up.
@@ -244,8 +275,12 @@ impl Watch {
         self.shared.meetings.load(Acquire) == self.meetings
     }
 
-    pub fn add_team(&self, incarnation: u64, members: Vec<Endpoint>) {
-        self.shared.teams.lock().insert(incarnation, members);
+    pub fn add_team(&self, team: TeamId, incarnation: u64, members: Vec<Endpoint>) {
+        // A forked child shares the journal with its parent.
+        if !self.is_inherited() {
+            self.journal.add_team(team, incarnation);
+            self.shared.teams.lock().insert(incarnation, members);
+        }
     }
 
     pub fn remove_team(&self, incarnation: u64) {
@@ -254,8 +289,11 @@ impl Watch {
 
     /// Notes a post in the journal, and gives the position to pass to `end`.
     #[inline(always)]
-    pub fn begin(&mut self, name: CallName, signature: Signature) -> u64 {
-        self.journal.begin(name, signature)
+    pub fn begin(&mut self, team: TeamId, name: CallName, signature: Signature) -> u64 {
+        match name.is_tagged() {
+            true => self.journal.begin_tagged(name, signature),
+            false => self.journal.begin(team, name, signature),
+        }
     }
 
     #[inline(always)]
@@ -278,6 +316,10 @@ impl Watch {
         let mut news = self.shared.news.lock();
         self.shared.has_news.store(false, Relaxed);
         std::mem::take(&mut *news)
+    }
+
+    pub fn note_progress(&self, progress: Progress) {
+        *self.shared.progress.lock() = progress;
     }
 
     pub fn announce(&self, failure: Failure) {

@@ -2,9 +2,8 @@
 
 use std::fs::File;
 use std::io;
-use std::mem::MaybeUninit;
 use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::ptr::{self, NonNull};
 use std::sync::Once;
@@ -13,7 +12,6 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{self, MapFlags, ProtFlags};
-use tutti_net::Uninherited;
 
 use super::journal::{WORDS, Words};
 
@@ -71,32 +69,6 @@ impl Drop for JournalFile {
 /// How many forks lie between this process and the one that loaded the library.
 static GENERATION: AtomicUsize = AtomicUsize::new(0);
 
-pub struct Socket(Uninherited);
-
-impl Socket {
-    pub fn new(socket: impl Into<OwnedFd>) -> Self {
-        Self(Uninherited::new(socket.into()))
-    }
-
-    /// The user of the process at the other end of a Unix socket.
-    pub fn peer_user(&self) -> Option<u32> {
-        // Not through rustix, whose type cannot hold the pid 0 of a peer in another namespace.
-        let mut credentials = libc::ucred { pid: 0, uid: 0, gid: 0 };
-        let mut len = size_of::<libc::ucred>() as libc::socklen_t;
-        let (socket, value) = (self.as_fd().as_raw_fd(), (&raw mut credentials).cast());
-        // SAFETY: the kernel writes at most `len` bytes, and any bytes are a valid `ucred`.
-        let status =
-            unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut len) };
-        (status == 0).then_some(credentials.uid)
-    }
-}
-
-impl AsFd for Socket {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
 extern "C" fn after_fork_in_child() {
     GENERATION.fetch_add(1, Relaxed);
 }
@@ -107,12 +79,6 @@ pub fn generation() -> usize {
     GENERATION.load(Relaxed)
 }
 
-/// A destructor runs after the application's `atexit` handlers, which may still make calls.
-#[used]
-// SAFETY: the section holds pointers to functions that need no arguments.
-#[unsafe(link_section = ".fini_array")]
-static AT_EXIT: extern "C" fn() = super::at_exit;
-
 /// Makes `generation` count.
 pub fn install_fork_hook() {
     static ONCE: Once = Once::new();
@@ -120,19 +86,4 @@ pub fn install_fork_hook() {
     ONCE.call_once(|| unsafe {
         libc::pthread_atfork(None, None, Some(after_fork_in_child));
     });
-}
-
-/// Runs `spawn` with every signal blocked, so that the thread it starts takes none of the
-/// application's.
-pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: `sigfillset` initialises `all`, and `pthread_sigmask` initialises `before`.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
-    let spawned = spawn();
-    // SAFETY: `before` was initialised above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
-    spawned
 }

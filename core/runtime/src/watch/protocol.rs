@@ -1,37 +1,40 @@
-//! What watch threads say to each other.
+//! What watch threads say to each other. A dialer's first word in the handshake is its endpoint.
+
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tutti_component::CallName;
+use tutti_net::Service;
 
-use super::journal::{History, Record};
+use super::history::{History, Record};
 
-/// The longest frame from a stranger, and from a member.
-pub const HANDSHAKE_BYTES: usize = 64;
-pub const FRAME_BYTES: usize = 1 << 20;
+pub const SERVICE: Service = Service { mark: *b"tutti-w2", covers_address: true };
+/// The longest frame.
+pub const FRAME_BYTES: usize = 4 << 20;
 
 /// A context's random identity.
 pub type Endpoint = u64;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Frame {
-    /// The listener speaks first, so that the secret never goes to a wrong address.
-    Banner(Endpoint),
-    /// On a Unix socket, this and the welcome carry the sender's journal.
-    Hello {
-        from: Endpoint,
-        secret: u128,
-    },
-    Welcome,
-    /// From `tutti status`, in the place of a hello.
-    StatusRequest,
-    StatusReport(String),
-    /// These four are passed on to every neighbour, once.
-    Choice(Endpoint, u64),
-    Departure(Departure),
-    Failure(Failure),
-    Inquiry(Inquiry),
-    /// This goes back the way that its inquiry came.
+    /// From now on both ends keep the connection, and pass all events on over it.
+    Subscribe,
+    Events(Vec<Event>),
+    Question(Question),
     Answer(Answer),
+    /// The dialer has no more use for the connection, so its end is no sign of death.
+    HangUp,
+    /// To `tutti status`, which asks by connecting.
+    StatusReport(String),
+}
+
+/// What every rank gets to hear.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Event {
+    Departure(Departure),
+    /// How a shrink has ended on a rank.
+    Choice(Endpoint, u64),
+    Failure(Failure),
 }
 
 /// Why a context is gone.
@@ -47,11 +50,18 @@ pub enum Fate {
     Left,
 }
 
+impl Fate {
+    /// Whether the rank said goodbye.
+    pub fn is_clean(self) -> bool {
+        matches!(self, Self::Exited | Self::Left)
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Departure {
     pub endpoint: Endpoint,
     pub fate: Fate,
-    /// Missing if it died with no neighbour on its node.
+    /// Missing if it died with no neighbour on its node, or is one of very many.
     pub history: Option<History>,
 }
 
@@ -61,80 +71,60 @@ pub struct Failure {
     pub name: CallName,
     pub status: i32,
     pub reason: String,
+    /// The member that the team had lost by then.
+    pub departed: Option<Endpoint>,
     /// After a mismatch, the reporter with its last calls on that team.
     pub evidence: Option<(Endpoint, Vec<Record>)>,
 }
 
-/// Asks every rank what it has been doing.
+/// Asks one rank what it has been doing.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Inquiry {
+pub struct Question {
     pub id: u64,
     pub about: Option<CallName>,
-    /// The asker's rank, if it means to print a stall report. The lowest that asks in time does.
-    pub claim: Option<u32>,
+    /// Set if the asker means to print a stall report.
+    pub stall: Option<Stall>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Stall {
+    pub limit: Duration,
+    /// The asker has the higher rank, and would leave the report to the one asked.
+    pub defers: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Answer {
     pub id: u64,
-    pub from: Endpoint,
     pub history: History,
-    /// The lowest claim on that call that it knows of.
-    pub claim: Option<u32>,
+    /// It is polling, and has long moved nothing.
+    pub is_stuck: bool,
+    /// It takes the stall report on.
+    pub will_report: bool,
 }
 
-impl Frame {
-    /// The frame behind its length.
-    pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = postcard::to_extend(self, vec![0; 4]).expect("plain data always encodes");
-        let len = bytes.len() as u32 - 4;
-        bytes[..4].copy_from_slice(&len.to_le_bytes());
-        bytes
-    }
-
-    /// Takes the first frame off `input` if it is all there. Junk, and any frame longer than
-    /// `limit`, is an error.
-    pub fn decode(input: &mut Vec<u8>, limit: usize) -> Result<Option<Self>, Junk> {
-        let Some((len, rest)) = input.split_first_chunk() else { return Ok(None) };
-        let len = Some(u32::from_le_bytes(*len) as usize).filter(|&len| len <= limit).ok_or(Junk)?;
-        let Some(body) = rest.get(..len) else { return Ok(None) };
-        let frame = postcard::from_bytes(body).map_err(|_| Junk)?;
-        input.drain(..4 + len);
-        Ok(Some(frame))
-    }
-}
-
-#[derive(Debug)]
-pub struct Junk;
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::{Config, RngSeed};
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(Config { cases: 4096, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
-
-        #[test]
-        fn any_bytes_are_a_usable_frame_or_junk(variant in 0u8..11, body in prop::collection::vec(prop_oneof![0u8..4, any::<u8>()], 0..120)) {
-            let mut input = [&(body.len() as u32 + 1).to_le_bytes()[..], &[variant], &body, b"next"].concat();
-            if let Ok(frame) = Frame::decode(&mut input, FRAME_BYTES) {
-                prop_assert_eq!(&input[..], b"next");
-                if let Some(Frame::Answer(Answer { history, .. }) | Frame::Departure(Departure { history: Some(history), .. })) = frame {
-                    for record in &history.records {
-                        prop_assert!(!record.to_string().is_empty());
-                        history.sighting(CallName { sequence: record.name.sequence / 2, ..record.name });
-                    }
+/// Says whether any bytes decode as a frame, and uses it as a watch would. It is for the fuzzer.
+#[doc(hidden)]
+pub fn fuzz_frame(bytes: &[u8]) -> bool {
+    let histories = match tutti_net::decode(bytes, FRAME_BYTES) {
+        Ok((Some(Frame::Answer(answer)), _)) => vec![answer.history],
+        Ok((Some(Frame::Events(events)), _)) => {
+            Vec::from_iter(events.into_iter().filter_map(|event| match event {
+                Event::Departure(departure) => departure.history,
+                Event::Failure(failure) => {
+                    Some(History { records: failure.evidence?.1, ..History::default() })
                 }
-            }
+                Event::Choice(..) => None,
+            }))
+        }
+        other => return matches!(other, Ok((Some(_), _))),
+    };
+    for history in histories {
+        for record in history.records.iter().take(16) {
+            let other =
+                CallName { sequence: record.name.sequence / 2, round: !record.name.round, ..record.name };
+            std::hint::black_box((record.to_string(), history.sighting(other), history.estimate(other)));
         }
     }
-
-    #[test]
-    fn an_overlong_frame_is_refused_by_its_length_alone() {
-        assert!(Frame::decode(&mut 65u32.to_le_bytes().to_vec(), HANDSHAKE_BYTES).is_err());
-        assert!(Frame::decode(&mut 64u32.to_le_bytes().to_vec(), HANDSHAKE_BYTES).unwrap().is_none());
-    }
+    true
 }

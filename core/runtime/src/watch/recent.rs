@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
 
-const CAPACITY: usize = 4096;
+pub const CAPACITY: usize = 1 << 16;
 
 pub struct Recent<K, V> {
     values: HashMap<K, V>,

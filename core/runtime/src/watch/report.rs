@@ -5,32 +5,35 @@ use std::fmt::Write;
 
 use tutti_component::CallName;
 
-use super::Contact;
-use super::journal::{History, Record, Sighting, State};
-use super::protocol::{Answer, Departure, Endpoint};
+use super::history::{History, Record, Sighting};
+use super::journal::State;
+use super::mesh::Mesh;
+use super::protocol::{Answer, Endpoint};
 
 /// The most ranks that get a line each under one heading.
 const MAX_LINES: usize = 32;
 
 /// All that is known at the end of an inquiry.
 pub struct Findings<'a> {
-    pub contacts: &'a HashMap<Endpoint, Contact>,
-    pub departures: &'a HashMap<Endpoint, Departure>,
+    pub mesh: &'a Mesh,
     pub answers: &'a HashMap<Endpoint, Answer>,
 }
 
 impl Findings<'_> {
     pub fn history(&self, endpoint: Endpoint) -> Option<&History> {
         let answered = self.answers.get(&endpoint).map(|answer| &answer.history);
-        answered.or_else(|| self.departures.get(&endpoint)?.history.as_ref())
+        answered.or_else(|| self.mesh.departures.get(&endpoint)?.history.as_ref())
     }
 
     /// Who and where a rank is, whether it is alive, and what it did last.
     fn line(&self, rank: usize, endpoint: Endpoint) -> String {
-        let place = self.contacts.get(&endpoint).map_or("?", |contact| &contact.description);
-        let health = match self.departures.get(&endpoint) {
+        let Some(place) = self.mesh.contacts.get(&endpoint).map(|contact| &contact.description) else {
+            return format!("rank {rank} is on another host, which is not watched");
+        };
+        let health = match self.mesh.departures.get(&endpoint) {
             Some(departure) => departure.fate.to_string(),
             None if self.answers.contains_key(&endpoint) => "is alive".into(),
+            None if self.mesh.is_cut_off(endpoint) => "is on a host that cannot be reached".into(),
             None => "is alive but does not answer, as when it is stopped".into(),
         };
         let last = match self.history(endpoint).map(|history| history.records.last()) {
@@ -44,17 +47,19 @@ impl Findings<'_> {
     /// Where each member of a team stands in one call.
     pub fn call(&self, name: CallName, members: &[Endpoint]) -> String {
         let sighting = |&endpoint: &Endpoint| {
-            self.history(endpoint).map_or(Sighting::Unknown, |history| history.sighting(name))
+            let sighting = self.history(endpoint).map_or(Sighting::Unknown, |history| history.estimate(name));
+            self.mesh.contacts.contains_key(&endpoint).then_some(sighting)
         };
         let sightings: Vec<_> = members.iter().map(sighting).collect();
         let mut text = String::new();
         for (heading, wanted, has_lines) in [
-            ("never entered it", Sighting::NeverEntered, true),
-            ("not known to have entered it", Sighting::Unknown, true),
-            ("timed out in it", Sighting::Entered(State::TimedOut), true),
-            ("failed in it", Sighting::Entered(State::Failed), true),
-            ("in it", Sighting::Entered(State::Running), false),
-            ("finished it", Sighting::Entered(State::Done), false),
+            ("never entered it", Some(Sighting::NeverEntered), true),
+            ("not known to have entered it", Some(Sighting::Unknown), true),
+            ("timed out in it", Some(Sighting::Entered(State::TimedOut)), true),
+            ("failed in it", Some(Sighting::Entered(State::Failed)), true),
+            ("in it", Some(Sighting::Entered(State::Running)), false),
+            ("finished it", Some(Sighting::Entered(State::Done)), false),
+            ("on other hosts, which are not watched", None, false),
         ] {
             let ranks: Vec<_> = (0..members.len()).filter(|&rank| sightings[rank] == wanted).collect();
             if !ranks.is_empty() {
@@ -66,7 +71,7 @@ impl Findings<'_> {
         }
         if sightings
             .iter()
-            .all(|sighting| matches!(sighting, Sighting::Entered(State::Running | State::Done)))
+            .all(|sighting| matches!(sighting, Some(Sighting::Entered(State::Running | State::Done))))
         {
             text += "\n  every rank has entered it, so one that is in it has stopped calling progress, or a link is down";
         }
@@ -86,10 +91,12 @@ impl Findings<'_> {
             let standing = teams.get(&record.name.channel).map(|members| self.call(record.name, members));
             _ = write!(text, "\n{record}{}", standing.unwrap_or_default());
         }
-        ranks
-            .iter()
-            .enumerate()
-            .for_each(|(rank, &endpoint)| _ = write!(text, "\n{}", self.line(rank, endpoint)));
+        let (watched, others): (Vec<_>, Vec<_>) =
+            (0..ranks.len()).partition(|&rank| self.mesh.contacts.contains_key(&ranks[rank]));
+        watched.into_iter().for_each(|rank| _ = write!(text, "\n{}", self.line(rank, ranks[rank])));
+        if !others.is_empty() {
+            _ = write!(text, "\non other hosts, which are not watched: {}", list(&others));
+        }
         text
     }
 }

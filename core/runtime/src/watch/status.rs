@@ -1,16 +1,17 @@
 //! Asks a running process about its job.
 
 use std::collections::BTreeSet;
-use std::io::{self, Read, Write};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixStream};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tutti_component::{Result, bail, error};
+use tutti_net::{Address, Dial, Fault, Framed, Key, Patience, Stream};
 
-use super::protocol::{FRAME_BYTES, Frame};
+use super::inquiry::CENSUS_TIME;
+use super::protocol::{Frame, SERVICE};
 
 const PATIENCE: Duration = Duration::from_secs(5);
+/// Enough for a line on each of a million ranks.
+const REPORT_BYTES: usize = 1 << 28;
 
 /// A report for each context of process `pid` that has peers. It answers only its own user.
 pub fn status(pid: u32) -> Result<Vec<String>> {
@@ -23,31 +24,30 @@ pub fn status(pid: u32) -> Result<Vec<String>> {
     if names.is_empty() {
         bail!(NotFound, "process {pid} is not a rank of a Tutti job of two or more ranks");
     }
-    let explain = |cause: io::Error| match cause.kind() {
-        io::ErrorKind::WouldBlock => {
-            error!(TimedOut, "process {pid} does not answer, as when it is stopped; ask another rank")
-        }
-        io::ErrorKind::ConnectionRefused => {
-            error!(Failed, "process {pid} has gone, or is in another network namespace")
-        }
-        _ => error!(Failed, "process {pid} hung up; it answers only the user that runs it"),
-    };
-    names.into_iter().map(|name| ask(name).map_err(explain)).collect()
+    names.into_iter().map(|name| ask(pid, name)).collect()
 }
 
-fn ask(name: &str) -> io::Result<String> {
-    let mut stream = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream.write_all(&Frame::StatusRequest.encode())?;
-    let (mut input, mut bytes) = (Vec::new(), [0; 4096]);
-    loop {
-        match Frame::decode(&mut input, FRAME_BYTES).map_err(|_| io::ErrorKind::InvalidData)? {
-            Some(Frame::StatusReport(report)) => return Ok(report),
-            Some(_) => {}
-            None => match stream.read(&mut bytes)? {
-                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-                len => input.extend_from_slice(&bytes[..len]),
-            },
+fn ask(pid: u32, name: &str) -> Result<String> {
+    let stopped =
+        || error!(TimedOut, "process {pid} does not answer, as when it is stopped; ask another rank");
+    let gone = || error!(Failed, "process {pid} has gone, or is in another network namespace");
+    let routes = vec![Address::Unix(name.into()).into()];
+    let mut dial =
+        Dial::new(SERVICE, Key::PUBLIC, [0; 6], routes, Patience::after(Some(Fault::Closed), PATIENCE));
+    let dialed = dial.finish(Instant::now() + PATIENCE).map_err(|failure| match failure.is_stranger {
+        true => error!(
+            Failed,
+            "process {pid} hung up; it answers only its own user, and its own version of Tutti"
+        ),
+        false => gone(),
+    })?;
+    let mut connection: Framed = Framed::new(Stream::once(dialed.ok_or_else(stopped)?.socket));
+    let deadline = Instant::now() + CENSUS_TIME + PATIENCE;
+    while Instant::now() < deadline {
+        if let Some(Frame::StatusReport(report)) = connection.receive(REPORT_BYTES).map_err(|_| gone())? {
+            return Ok(report);
         }
+        connection.wait(deadline);
     }
+    Err(stopped())
 }

@@ -1,4 +1,5 @@
-/* Kills, stops or misleads a rank, as $SEED decides, amid random collectives whose data is checked. */
+/* Kills or misleads a rank, or troubles a healthy job, as $SEED decides, amid random collectives whose data is
+ * checked. It runs in a network namespace of its own. */
 #include "trial.h"
 
 #include <time.h>
@@ -10,6 +11,8 @@ enum { HOUR = 7 };
 /* All ranks draw the same numbers. */
 static uint64_t fate;
 static int victim;
+
+static bool runs_on(const char *transport) { return strstr(getenv("UCC_TLS"), transport); }
 
 static ucc_status_t random_call(ucc_team_h team, uint64_t *script, bool is_mistaken) {
     struct trial trial = {.round = draw(script, 1000)};
@@ -67,22 +70,60 @@ static void kill_ranks(void) {
         for (int i = 0; i < victims && !seats[other].is_condemned; i++) CHECK_EQ(seats[other].notes[i], seats[rank].notes[i]);
 }
 
-static void *stop_the_victim(void *dice) {
-    usleep(draw(dice, WINDOW_MICROSECONDS));
+static _Atomic bool is_calm;
+
+static void stop_the_victim(uint64_t *dice) {
     CHECK(kill(seats[victim].pid, SIGSTOP) == 0);
-    usleep(draw(dice, draw(dice, 4) ? 50000 : 900000));
+    usleep(draw(dice, draw(dice, 8) ? 50000 : 900000));
     CHECK(kill(seats[victim].pid, SIGCONT) == 0);
+}
+
+/* Those from some ports or from all, whether they carry data, the watch or a handshake. */
+static void reset_connections(uint64_t *dice) {
+    char command[96];
+    int first = draw(dice, 3) ? 32768 + draw(dice, 28000) : 0;
+    snprintf(command, sizeof command, "ss -HKt state established sport ge :%d >/dev/null", first);
+    CHECK_EQ(system(command), 0);
+}
+
+static void flap_the_link(uint64_t *dice) {
+    CHECK_EQ(system("ip link set lo down"), 0);
+    usleep(draw(dice, draw(dice, 8) ? 100000 : 1500000));
+    CHECK_EQ(system("ip link set lo up"), 0);
+}
+
+static void *make_trouble(void *dice) {
+    /* The connections of UCX are its own affair. */
+    void (*troubles[])(uint64_t *) = {stop_the_victim, reset_connections, reset_connections, reset_connections, flap_the_link};
+    for (int turns = 2 + draw(dice, 5); turns > 0; turns--) {
+        usleep(draw(dice, WINDOW_MICROSECONDS));
+        troubles[draw(dice, runs_on("tcp") ? LENGTH(troubles) : 1)](dice);
+    }
+    is_calm = true;
     return NULL;
 }
 
-static void stop_a_rank(void) {
+/* Nothing here may fail a call. At the end one rank is late, and each leaves in its own way as soon as it is done. */
+static void trouble_a_healthy_job(void) {
     pthread_t thread;
     uint64_t dice = ~fate;
-    bool is_culprit = rank == (victim + 1) % ranks;
-    if (is_culprit) CHECK(!pthread_create(&thread, NULL, stop_the_victim, &dice));
-    for (int call = 0; call < CALLS; call++) OK(random_call(world, &fate, false));
-    if (is_culprit) CHECK(!pthread_join(thread, NULL));
+    int culprit = (victim + 1) % ranks;
+    if (rank == culprit) CHECK(!pthread_create(&thread, NULL, make_trouble, &dice));
+    for (int is_over = 0; !is_over;) {
+        for (int call = 0; call < CALLS / 8; call++) OK(random_call(world, &fate, false));
+        is_over = is_calm;
+        run(bcast_of(&is_over, 1, culprit), world);
+    }
+    if (rank == culprit) CHECK(!pthread_join(thread, NULL));
     meet();
+    int delay = draw(&fate, 3) ? draw(&fate, 50000) : 1200000, ways = draw(&fate, 1 << 16), is_alike = draw(&fate, 2);
+    if (rank == victim) usleep(delay);
+    OK(random_call(world, &fate, false));
+    if (runs_on("ucp")) return meet();
+    int way = ways >> 2 * rank * !is_alike & 3;
+    if (way == 1) exit(0);
+    if (way == 2) _exit(0);
+    if (way == 3) die();
 }
 
 /* Some rank must notice, and the team must work again soon after. */
@@ -107,9 +148,12 @@ SCENARIO(chaos) {
     int seed = atoi(getenv("SEED"));
     fate = seed * 1000003ull;
     victim = draw(&fate, ranks);
-    alarm(60);
+    alarm(120);
+    /* With tl/tcp, a node has all ranks, one or two. */
+    int per_node = draw(&fate, 3);
+    if (runs_on("tcp") && per_node > 0) live_on_node(rank / per_node), setenv("UCC_TLS", "self,shm,tcp", 1);
     start(UCC_THREAD_SINGLE);
     meet();
-    (void (*[])(void)){kill_ranks, stop_a_rank, mislead_a_rank}[seed / 3 % 3]();
+    (void (*[])(void)){kill_ranks, trouble_a_healthy_job, mislead_a_rank, trouble_a_healthy_job}[seed / 3 % 4]();
     stop();
 }

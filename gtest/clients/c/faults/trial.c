@@ -69,6 +69,8 @@ bool has_logged(const char *text) {
     return strstr(log, text);
 }
 
+void live_on_node(int number) { setenv("UCC_NODE_NAME", (char[]){'a' + number, 0}, 1); }
+
 void die(void) {
     seats[rank].notes[0] = now();
     seats[rank].is_condemned = true;

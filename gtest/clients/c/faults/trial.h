@@ -37,6 +37,8 @@ ucc_status_t doze(ucc_coll_req_h request);
 void check_holds(const char *log, const char *text);
 /* Whether the log that is being captured holds the text yet. */
 bool has_logged(const char *text);
+/* Before start(): ranks with different numbers count as being on different nodes. */
+void live_on_node(int number);
 /* Is killed, and notes the time first. */
 void die(void);
 /* A seeded number below the bound. */

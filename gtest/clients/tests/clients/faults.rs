@@ -8,12 +8,14 @@ use std::{env, thread};
 use crate::support::{command, compile, outcome, repository, run, scratch, skip, ucx};
 
 const OWN: &[&str] = &["shm", "tcp"];
+const NETWORKS: &[&str] = &["tcp", "ucp"];
+const TCP: &[&str] = &["tcp"];
 const ALL: &[&str] = &["shm", "tcp", "ucp"];
 
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     let files = "harness.c model.c describe.c faults/trial.c faults/deaths.c faults/waits.c faults/mismatches.c \
                  faults/surroundings.c faults/strangers.c faults/chaos.c faults/soak.c faults/setup.c \
-                 faults/reproducible.c faults/zero_copy.c faults/load.c memory.c";
+                 faults/leaving.c faults/reproducible.c faults/zero_copy.c faults/load.c memory.c";
     let files: Vec<_> = files.split(' ').collect();
     compile("faults", &files, &repository("core/capi/include"), &scratch().join("libucc.so.1"))
 });
@@ -36,10 +38,19 @@ pub fn scenario(name: &str, ranks: u32, transport: &str) -> Command {
 
 /// A scenario with a `/dev/shm` of this size to itself, in which it must leave nothing.
 fn confined(name: &str, ranks: u32, transport: &str, size: &str) -> Command {
+    confined_with(false, name, ranks, transport, size)
+}
+
+/// The same, perhaps with a network to itself.
+fn confined_with(has_network: bool, name: &str, ranks: u32, transport: &str, size: &str) -> Command {
     let script = r#"mount -t tmpfs -o "size=$0" none /dev/shm && "$@" &&
                     ! { ls -A /dev/shm; tail -n +2 /proc/sysvipc/shm; } | grep ."#;
     let mut unshare = command("unshare");
-    unshare.args(["--map-root-user", "--mount", "--ipc", "sh", "-c", script, size]).arg(&*PROGRAM);
+    unshare.args(["--map-root-user", "--mount", "--ipc"]);
+    if has_network {
+        unshare.args(["--net", "sh", "-c", r#"ip link set lo up && exec "$@""#, "-"]);
+    }
+    unshare.args(["sh", "-c", script, size]).arg(&*PROGRAM);
     playing(unshare, name, ranks, transport)
 }
 
@@ -101,6 +112,12 @@ scenarios! {
     leaving_early_is_named on 2 over OWN;
     exit_handlers_may_make_calls on 2 over OWN;
     a_shrink_outlives_another_death on 5 over ALL;
+    // leaving.c
+    a_lone_rank_that_finished_may_vanish on 4 over NETWORKS;
+    a_lone_rank_that_did_not_finish_is_named on 4 over NETWORKS;
+    a_call_that_its_leavers_have_forgotten_succeeds on 4 over ALL;
+    a_root_may_leave_40000_rounds_ahead on 2 over TCP;
+    closed_standard_streams_stay_out_of_use on 3 over OWN;
     // waits.c
     stopped_and_slow_ranks_are_waited_for on 3 over ALL;
     a_late_peer_writes_nothing on 3 over ALL;
@@ -193,6 +210,21 @@ fn a_death_on_another_host_is_named() {
 }
 
 #[test]
+fn a_root_may_take_its_network_with_it() {
+    on_hosts("a_root_may_take_its_network_with_it", 2, 1);
+}
+
+#[test]
+fn an_outage_during_a_call_is_sat_out() {
+    if let Some(log) = on_hosts("an_outage_during_a_call_is_sat_out", 3, 1) {
+        assert!(
+            log.contains("stall: allreduce") && log.contains("on a host that cannot be reached"),
+            "{log}"
+        );
+    }
+}
+
+#[test]
 fn strangers_from_the_network_disturb_nothing() {
     on_hosts("strangers_disturb_nothing", 2, 1);
 }
@@ -232,20 +264,25 @@ fn number(variable: &str, default: u32) -> u32 {
 
 #[test]
 fn chaos() {
-    if !can_confine() {
+    let probe = ["--map-root-user", "--net", "sh", "-c", "ip link set lo up && ss -HKt"];
+    if !can_confine() || !system_can("use ip and ss in a network namespace", command("unshare").args(probe)) {
         return;
     }
     let first = number("TUTTI_CHAOS_SEED", 0);
-    let seeds = first..first + number("TUTTI_CHAOS_RUNS", 18);
+    let seeds = first..first + number("TUTTI_CHAOS_RUNS", 24);
     // UCX does not always outlive a kill at a random moment (see docs/failures.md), so it gets none.
     let transport_of = |seed: u32| {
-        let choices = if (seed / 3).is_multiple_of(3) { OWN } else { ALL };
-        choices[seed as usize % choices.len()]
+        let choices = match seed / 3 % 4 {
+            0 | 3 => ["shm", "tcp", "tcp"],
+            _ => ["shm", "tcp", "ucp"],
+        };
+        choices[seed as usize % 3]
     };
     on_each(ALL, |transport| {
         let mut slowest = (0.0, 0);
         for seed in seeds.clone().filter(|&seed| transport_of(seed) == transport) {
-            let log = run(confined("chaos", 3 + seed / 9 % 4, transport, "1g").env("SEED", seed.to_string()));
+            let mut isolated = confined_with(true, "chaos", 3 + seed / 5 % 4, transport, "1g");
+            let log = run(isolated.env("SEED", seed.to_string()));
             for delay in log.lines().filter_map(|line| line.strip_prefix("detected after ")) {
                 let delay = (delay.parse().unwrap(), seed);
                 slowest = if delay > slowest { delay } else { slowest };

@@ -27,6 +27,9 @@ const LINK_LOCAL: &str = "ip address flush dev eth0
                           ip address add 10.77.0.$(($1 + 1))/24 dev eth0 label eth0:v4
                           ip address add fe80::$(($1 + 1))/64 dev eth0 nodad";
 
+/// Gives each host a second address in the same subnet, under another name. The routing table prefers the first.
+const SECOND_ADDRESS: &str = "ip address add 10.77.0.10$1/24 dev eth0 label eth0:b";
+
 /// Runs a rank in one of two domains of its host, and lets the job outlive it if it is killed.
 const IN_DOMAINS: &str = r#"UCC_DOMAIN_NAME=$((TUTTI_RANK % 4 / 2)) "$@" || [ $? = 137 ]"#;
 
@@ -137,13 +140,36 @@ const TESTS: &[Test] = &[
     ("an_unreachable_peer_is_an_error_that_lists_its_addresses", || {
         let job = hosts(&["--prepare", BLACK_HOLE]).with("NCCL_SOCKET_IFNAME", "^=eth0");
         let log = job.with("UCC_TL_TCP_CONNECT_TIMEOUT", "1").fails("allreduce");
-        log.has(&["cannot connect: 10.88.0.", "no reply in 1 s; 127.0.0.1:", "Connection refused"])
+        log.has(&["cannot connect: 10.88.0.", "no reply in", "; 127.0.0.1:", "Connection refused"])
     }),
     ("an_unknown_interface_fails_set_up_and_names_the_real_ones", || {
         hosts(&[])
             .with("UCC_TL_TCP_IFACE", "ens")
             .fails("allreduce")
             .has(&["UCC_TL_TCP_IFACE=ens", "[eth0, lo]"])
+    }),
+    ("a_chosen_interface_and_port_range_hold_for_every_socket", || {
+        let with = |variable, value| {
+            let job = hosts(&["--prepare", SECOND_ADDRESS]).with("UCC_TL_TCP_PORT_RANGE", "20000-20001");
+            let log = job.with(variable, value).passes("sockets");
+            log.has(&["socket LISTEN", "10.77.0.100:20000"])
+                .has(&["socket LISTEN", "10.77.0.100:20001"])
+                .has(&["socket ESTAB", "10.77.0.100:", "10.77.0.101:"])
+                .lacks("10.77.0.1:")
+                .lacks("10.77.0.2:")
+        };
+        with("UCC_TL_TCP_IFACE", "=eth0:b");
+        with("UCC_NET_DEVICES", "eth0:b")
+    }),
+    ("a_low_descriptor_limit_suffices_or_fails_set_up", || {
+        let within = |limit| hosts(&["--hosts", "6", "sh", "-c", r#"ulimit -n $0 && exec "$@""#, limit]);
+        within("48").passes("collectives").has(&["channel 0 of 1"]);
+        within("24").fails("collectives").has(&["set-up failed on rank", "ulimit -n"])
+    }),
+    ("ranks_in_pid_namespaces_of_their_own_meet", || {
+        let options =
+            ["--hosts", "1", "--ranks", "2", "env", "-u", "UCC_RENDEZVOUS", "unshare", "-pf", "--mount-proc"];
+        hosts(&options).passes("allreduce")
     }),
     ("nccl_variables_set_the_channels", || {
         hosts(&[]).with("NCCL_MIN_NRINGS", "8").passes("allreduce").has(&["channel 7 of 8"]);

@@ -16,6 +16,7 @@ pub fn run(program: &str) -> Result<()> {
         }
         "allreduce" => allreduce(&team, 1 << 20),
         "sender_leaves" => sender_leaves(&team),
+        "sockets" => sockets(&team),
         "flood" => flood(&team),
         "no_descriptors" => no_descriptors(&team),
         "fewest_bytes" => levels::fewest_bytes(&team),
@@ -64,6 +65,15 @@ pub fn collectives(team: &Team, count: usize) -> Result<()> {
     all.copy_from_slice(&own);
     team.bcast(&mut all, root).run()?;
     assert!(all == input(root, len), "bcast of {len}");
+    team.barrier().run()
+}
+
+/// Lists the sockets of this host that are open after a large call, without those of the rendezvous.
+fn sockets(team: &Team) -> Result<()> {
+    allreduce(team, 1 << 20)?;
+    let listing = std::process::Command::new("ss").arg("-Htan").output().unwrap().stdout;
+    let lines = String::from_utf8(listing).unwrap();
+    lines.lines().filter(|line| !line.contains(":7400")).for_each(|line| eprintln!("socket {line}"));
     team.barrier().run()
 }
 

@@ -6,18 +6,19 @@ use std::thread;
 use std::time::Duration;
 
 use tutti_aggregator::message::{Call, Data, Message, Open};
-use tutti_aggregator::{Key, Uplink};
+use tutti_aggregator::{Timeouts, Uplink, read_key};
 use tutti_component::{CallName, CollType, Error, HostBuffer, Result};
 use tutti_gtest_sharp::{Aggregator, KEY, ROOMY, key_file, wait_until};
 
 use crate::{Job, LONG, run_unlike, sum};
 
 const CHALLENGE: usize = 24;
-const RESPONSE: usize = 48;
+const RESPONSE: usize = 96;
 
 fn dial(address: impl ToString, key: &str) -> Result<Uplink<()>> {
-    let key = Key::read(key_file(key).path())?;
-    let mut uplink = Uplink::dial(None, vec![address.to_string()], &key, Duration::from_secs(100))?;
+    let key = read_key(key_file(key).path())?;
+    let timeouts = Timeouts { attach: Duration::from_secs(100), silence: Duration::from_secs(100) };
+    let mut uplink = Uplink::dial(None, vec![address.to_string()], &key, timeouts)?;
     let mut root = Ok(None);
     wait_until(|| {
         root = uplink.root();
@@ -38,7 +39,7 @@ fn meet_mock(challenge: &[u8]) -> (Error, Vec<u8>) {
         let (mut stream, mut response) = (mock.accept().unwrap().0, Vec::new());
         stream.write_all(challenge).unwrap();
         (&stream).take(RESPONSE as u64).read_to_end(&mut response).unwrap();
-        _ = stream.write_all(&[1; 32]);
+        _ = stream.write_all(&[1; 48]);
         (client.join().unwrap(), response)
     })
 }
@@ -52,7 +53,7 @@ fn knock(aggregator: &Aggregator) -> (TcpStream, [u8; CHALLENGE]) {
 #[test]
 fn a_rank_with_another_key_is_refused_and_its_job_goes_on_without() {
     let ([aggregator], wrong) = (&Aggregator::several(ROOMY), "a key from another cluster");
-    assert_eq!(refusal(aggregator, wrong).message(), "it has a different key");
+    assert_eq!(refusal(aggregator, wrong).message(), format!("{aggregator}: it has a different key"));
     run_unlike(&[Job::on(aggregator), Job::with_key(aggregator, wrong)], |team| sum(team, 9).unwrap());
     assert_eq!(aggregator.stop().completed, 0);
 }
@@ -61,7 +62,7 @@ fn a_rank_with_another_key_is_refused_and_its_job_goes_on_without() {
 fn a_response_holds_no_key_and_serves_one_challenge() {
     let [aggregator] = &Aggregator::several(ROOMY);
     let (error, response) = meet_mock(&knock(aggregator).1);
-    assert_eq!(error.message(), "it cannot prove that it has the key");
+    assert!(error.message().ends_with("it cannot prove that it has the key"), "{error}");
     assert!(KEY.as_bytes().windows(8).all(|part| response.windows(8).all(|sent| sent != part)));
 
     let (mut stream, mut answer) = (knock(aggregator).0, Vec::new());
@@ -80,7 +81,7 @@ fn another_program_is_told_nothing() {
 fn silent_strangers_are_pushed_out_and_keep_no_job_out() {
     let [aggregator] = &Aggregator::several(ROOMY);
     let mut strangers: Vec<_> = (0..300).map(|_| knock(aggregator).0).collect();
-    for oldest in &mut strangers[..300 - 256] {
+    for oldest in &mut strangers[..300 - 64] {
         assert_eq!(oldest.read(&mut [0]).unwrap(), 0);
     }
     Job::on(aggregator).run(3, |team| sum(team, LONG));
@@ -106,8 +107,8 @@ fn open(handle: u64, bytes: u64) -> Open {
 fn answer(uplink: &mut Uplink<()>) -> Result<Message> {
     let mut answer = None;
     wait_until(|| {
-        uplink.connection.begin_turn();
-        answer = uplink.connection.flush(|()| true).and_then(|()| uplink.receive()).transpose();
+        uplink.connection.flush();
+        answer = uplink.mend().and_then(|_| uplink.receive()).transpose();
         answer.is_some()
     });
     answer.unwrap()

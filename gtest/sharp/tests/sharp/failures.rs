@@ -1,9 +1,11 @@
 //! Aggregators that are missing, die or fall silent, and calls that cannot succeed.
 
+use std::net::TcpStream;
 use std::sync::Barrier;
 use std::thread;
 use std::time::Duration;
 
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};
 use tutti::ReduceOp::{Max, Sum};
 use tutti::{InPlace, Status, Team};
 use tutti_aggregator::Limits;
@@ -91,6 +93,37 @@ fn a_job_goes_on_once_its_aggregator_is_back() {
         _ = sum(team, 9);
         sum(team, LONG)
     });
+}
+
+/// Resets this process's connections to `aggregator`, and gives their number.
+fn reset_connections(aggregator: &Aggregator) -> usize {
+    let process = pidfd_open(getpid(), PidfdFlags::empty()).unwrap();
+    let numbers = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let numbers = numbers.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let sockets = numbers.filter_map(|number| pidfd_getfd(&process, number, PidfdGetfdFlags::empty()).ok());
+    let dialed =
+        sockets.map(TcpStream::from).filter(|socket| socket.peer_addr().ok() == Some(aggregator.address));
+    dialed.map(|socket| rustix::net::connect_unspec(socket).unwrap()).count()
+}
+
+#[test]
+fn a_reset_at_any_level_is_survived() {
+    let [root, leaf, other] = &Aggregator::several(ROOMY);
+    let all = Barrier::new(4);
+    Job::on(format!("{root}({leaf},{other})")).run(4, |team| {
+        for victim in [leaf, root, other, root] {
+            sum(team, LONG)?;
+            // Unlike a firewall's reset, this one discards unread bytes, so nothing may be under way.
+            all.wait();
+            if team.rank() == 0 {
+                let _standing_still = [root, leaf, other].map(Aggregator::statistics);
+                assert!(reset_connections(victim) >= 2);
+            }
+            all.wait();
+        }
+        sum(team, LONG)
+    });
+    assert!(root.stop().completed >= 5);
 }
 
 #[test]

@@ -12,15 +12,16 @@
 //! no flow waits behind another team's. Both ends are always of one version: none of this is a
 //! stable interface.
 
+#![forbid(unsafe_code)]
+
 mod connection;
 mod key;
 pub mod message;
 mod server;
-#[allow(unsafe_code)]
-mod socket;
 mod uplink;
 
-pub use connection::{Connection, malformed};
-pub use key::Key;
+pub use connection::{Connection, SERVICE, fuzz_message, malformed};
+pub use key::read_key;
 pub use server::{Limits, Statistics, serve};
-pub use uplink::Uplink;
+pub use tutti_net::Key;
+pub use uplink::{Timeouts, Uplink};

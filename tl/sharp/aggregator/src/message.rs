@@ -6,6 +6,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use tutti_component::{CallName, CollType, Collective, Error, Rank, ReduceOp, Result, Scalar, Status, bail};
 
+use crate::Timeouts;
+
 /// The most data bytes in one message.
 pub const PIECE: usize = 64 << 10;
 /// The longest stripe that may go without a grant.
@@ -30,7 +32,7 @@ pub enum Message {
     Attach {
         caller: Option<String>,
         path: Vec<String>,
-        timeout_ms: u32,
+        timeouts: Timeouts,
     },
     /// The whole way up is open. `root` is the random identity of the aggregator at its end.
     Attached {

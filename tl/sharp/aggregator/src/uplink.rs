@@ -1,33 +1,52 @@
-//! A child's connection to its parent: dialing it, and noticing that it has gone silent.
+//! A child's connection to its parent: dialing it, dialing again after a reset, and noticing silence.
 
-use std::io::{self, ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
-use std::thread::{self, JoinHandle};
+use std::net::ToSocketAddrs;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
 use tutti_component::{Error, Result, bail, error};
+use tutti_net::handshake::random;
+use tutti_net::{Address, Dial, Fault, Key, Patience, Route, Stream};
 
-use crate::connection::{Connection, malformed};
-use crate::key::{self, Challenge, Key, PROTOCOL, Proof, REFUSAL};
+use crate::connection::{Connection, SERVICE, malformed};
 use crate::message::{EARLY_ALLOWANCE, EARLY_STRIPE, Message};
-use crate::socket::os_error;
 
 /// The silence after which a child asks whether its parent is still there.
 const QUIET: Duration = Duration::from_millis(500);
-const REDIAL_PAUSE: Duration = Duration::from_millis(20);
 /// What a dial is given beyond its timeout, which does not bind the resolver.
 const DIAL_GRACE: Duration = Duration::from_secs(2);
 
-/// A new connection, and the identity of the root that it leads to.
-type Attachment = (Connection<()>, u64);
+/// How long an aggregator may be silent.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Timeouts {
+    /// While it is first dialed.
+    pub attach: Duration,
+    /// After that.
+    pub silence: Duration,
+}
+
+impl Timeouts {
+    /// Each level has less time than the one below, so that the one that is silent gets the blame.
+    fn of_next_level(self) -> Self {
+        Self { attach: self.attach / 4 * 3, silence: self.silence / 4 * 3 }
+    }
+}
+
+/// A new connection, the route that it took, and the identity of the root that it leads to.
+type Attachment = (Connection<()>, Route, u64);
 
 /// A connection to an aggregator, and through it to the root of its tree.
 pub struct Uplink<K> {
     /// Messages may be queued while the dial is still under way.
     pub connection: Connection<K>,
     path: Vec<String>,
-    timeout: Duration,
+    key: Key,
+    session: u64,
+    timeouts: Timeouts,
     dial: Option<JoinHandle<Result<Attachment>>>,
+    route: Option<Box<Route>>,
+    redial: Option<Box<Dial>>,
     root: Option<u64>,
     early_bytes: u64,
     /// When the dial began, or the totals below last changed.
@@ -41,18 +60,22 @@ pub struct Uplink<K> {
 impl<K> Uplink<K> {
     /// Starts to dial the first of `path`, which lists an aggregator and all those above it.
     /// An aggregator gives its own name as the `caller`.
-    pub fn dial(caller: Option<String>, path: Vec<String>, key: &Key, timeout: Duration) -> Result<Self> {
-        let (errand, key) = (path.clone(), key.clone());
+    pub fn dial(caller: Option<String>, path: Vec<String>, key: &Key, timeouts: Timeouts) -> Result<Self> {
+        let (errand, key, session) = (path.clone(), *key, u64::from_ne_bytes(random()?));
         // On a thread, because looking a name up blocks.
-        let dial = thread::Builder::new()
-            .name("tutti-dial".into())
-            .spawn(move || attach(caller, errand, &key, timeout))
-            .map_err(|cause| error!(NoResource, "no thread to dial aggregator {}: {cause}", path[0]))?;
+        let dial = tutti_net::spawn_without_signals("tutti-dial", move || {
+            attach(caller, errand, key, session, timeouts)
+        })
+        .map_err(|cause| error!(NoResource, "no thread to dial aggregator {}: {cause}", path[0]))?;
         Ok(Self {
-            connection: Connection::new(None),
+            connection: Connection::new(Stream::resumable()),
             path,
-            timeout,
+            key,
+            session,
+            timeouts,
             dial: Some(dial),
+            route: None,
+            redial: None,
             root: None,
             early_bytes: 0,
             since: Instant::now(),
@@ -88,13 +111,15 @@ impl<K> Uplink<K> {
 
     /// The identity of the tree's root, once the dial has ended.
     pub fn root(&mut self) -> Result<Option<u64>> {
-        let is_overdue = self.dial.is_some() && self.since.elapsed() > self.timeout + DIAL_GRACE;
+        let is_overdue = self.dial.is_some() && self.since.elapsed() > self.timeouts.attach + DIAL_GRACE;
         if let Some(dial) = self.dial.take_if(|dial| dial.is_finished()) {
-            let (connection, root) = dial.join().map_err(|_| error!(Failed, "the dial panicked"))??;
-            self.connection.adopt(connection);
+            let (connection, route, root) =
+                dial.join().map_err(|_| error!(Failed, "the dial panicked"))??;
+            self.connection.adopt(connection.0);
+            self.route = Some(Box::new(route));
             (self.root, self.since) = (Some(root), Instant::now());
         } else if is_overdue {
-            return Err(silence(self.timeout));
+            return Err(silence(self.timeouts.attach));
         }
         Ok(self.root)
     }
@@ -122,10 +147,32 @@ impl<K> Uplink<K> {
         }
     }
 
+    /// Replaces a connection that was reset, and says whether there is a new one. It fails if the parent
+    /// has gone.
+    pub fn mend(&mut self) -> Result<bool> {
+        let stream = &mut self.connection.stream;
+        let (Some(fault @ Fault::Os(_)), Some(route)) = (stream.last_fault(), &self.route) else {
+            return Ok(false);
+        };
+        let dial = self.redial.get_or_insert_with(|| {
+            let (words, patience) =
+                ([self.session, stream.received(), 1, 0, 0, 0], Patience::after(Some(fault), Duration::MAX));
+            Box::new(Dial::new(SERVICE, self.key, words, vec![(**route).clone()], patience))
+        });
+        let outcome = dial.advance(Instant::now()).map_err(|failure| failure.error.during(fault))?;
+        let Some(dialed) = outcome else { return Ok(false) };
+        self.redial = None;
+        if !stream.can_resume_at(dialed.words[0]) {
+            bail!(Failed, "{fault}, and it no longer knows this connection");
+        }
+        stream.resume(dialed.socket, dialed.words[0]);
+        Ok(true)
+    }
+
     /// Fails if the parent has left a ping unanswered. The caller has read and flushed since `now`,
     /// so that its own absence is never taken for the parent's.
     pub fn check_pulse(&mut self, now: Instant) -> Result<()> {
-        let (read, written) = (self.connection.total_read, self.connection.total_written);
+        let (read, written) = (self.connection.stream.received(), self.connection.stream.written());
         let quiet = now.saturating_duration_since(self.since);
         if self.root.is_none() {
             return Ok(());
@@ -135,8 +182,8 @@ impl<K> Uplink<K> {
         } else if !self.has_pinged && quiet > QUIET {
             self.connection.send(&Message::Ping);
             (self.since, self.has_pinged) = (Instant::now(), true);
-        } else if self.has_pinged && quiet > self.timeout {
-            return Err(silence(self.timeout));
+        } else if self.has_pinged && quiet > self.timeouts.silence {
+            return Err(silence(self.timeouts.silence));
         }
         Ok(())
     }
@@ -147,69 +194,31 @@ fn silence(timeout: Duration) -> Error {
 }
 
 /// Connects, proves the key, and waits until the aggregator has done the same all the way up.
-fn attach(caller: Option<String>, path: Vec<String>, key: &Key, timeout: Duration) -> Result<Attachment> {
-    let deadline = Instant::now() + timeout;
-    let addresses: Vec<_> = path[0].to_socket_addrs().map_err(os_error)?.collect();
-    let stream = loop {
-        match connect(&addresses, deadline).and_then(|stream| introduce(stream, key)) {
-            Ok(stream) => break stream,
-            Err(_) if Instant::now() >= deadline => return Err(silence(timeout)),
-            Err(cause) => match cause.kind() {
-                // An aggregator hangs up on callers when too many come at once.
-                ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
-                    thread::sleep(REDIAL_PAUSE);
-                }
-                ErrorKind::WouldBlock => return Err(silence(timeout)),
-                _ => return Err(os_error(cause)),
-            },
-        }
-    };
-    let mut connection = Connection::new(Some(stream));
-    // Each level has less time than the one below, so that the one that is silent gets the blame.
-    let timeout_ms = (timeout * 3 / 4).as_millis() as u32;
-    connection.send(&Message::Attach { caller, path, timeout_ms });
+fn attach(
+    caller: Option<String>,
+    path: Vec<String>,
+    key: Key,
+    session: u64,
+    timeouts: Timeouts,
+) -> Result<Attachment> {
+    let deadline = Instant::now() + timeouts.attach;
+    let addresses = path[0].to_socket_addrs().map_err(|cause| error!(Failed, "{cause}"))?;
+    let routes = addresses.map(Address::Tcp).map(Route::from).collect();
+    let patience = Patience { silence: Duration::MAX, refusal: Duration::ZERO };
+    let outcome = Dial::new(SERVICE, key, [session, 0, 0, 0, 0, 0], routes, patience).finish(deadline);
+    let dialed = outcome.map_err(|failure| failure.error)?.ok_or_else(|| silence(timeouts.attach))?;
+    let mut connection = Connection::new(Stream::resumable());
+    connection.stream.resume(dialed.socket, 0);
+    connection.send(&Message::Attach { caller, path, timeouts: timeouts.of_next_level() });
     while Instant::now() < deadline {
-        connection.flush(|()| true)?;
-        connection.begin_turn();
+        connection.flush();
         match connection.receive()? {
-            Some(Message::Attached { root }) => {
-                let unblock = |stream| rustix::io::ioctl_fionbio(stream, true);
-                connection.stream().map_or(Ok(()), unblock).map_err(os_error)?;
-                return Ok((connection, root));
-            }
+            Some(Message::Attached { root }) => return Ok((connection, dialed.route, root)),
             Some(Message::Detached { reason }) => bail!(Failed, "{reason}"),
             Some(_) => return Err(malformed()),
-            None => {}
+            None => connection.stream.fault().map_or(Ok(()), |fault| Err(fault.error()))?,
         }
+        connection.wait(deadline);
     }
-    Err(silence(timeout))
-}
-
-fn connect(addresses: &[SocketAddr], deadline: Instant) -> io::Result<TcpStream> {
-    let left = || deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1));
-    let mut outcome = Err(io::Error::other("the name has no address"));
-    for (tried, address) in addresses.iter().enumerate() {
-        let share = left() / (addresses.len() - tried) as u32;
-        outcome = outcome.or_else(|_| TcpStream::connect_timeout(address, share));
-    }
-    let stream = outcome?;
-    stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(left()))?;
-    Ok(stream)
-}
-
-fn introduce(mut stream: TcpStream, key: &Key) -> io::Result<TcpStream> {
-    let (mut challenge, mut proof) = (Challenge::default(), Proof::default());
-    stream.read_exact(&mut challenge)?;
-    if !challenge.starts_with(&PROTOCOL) {
-        return Err(io::Error::other("another program, or another version of Tutti, answers there"));
-    }
-    let (response, expected) = key.respond(&challenge).map_err(io::Error::other)?;
-    stream.write_all(&response)?;
-    stream.read_exact(&mut proof)?;
-    match proof {
-        REFUSAL => Err(io::Error::other("it has a different key")),
-        _ if key::are_equal(&expected, &proof) => Ok(stream),
-        _ => Err(io::Error::other("it cannot prove that it has the key")),
-    }
+    Err(silence(timeouts.attach))
 }

@@ -1,12 +1,12 @@
 //! How channels open and end.
 
-use std::io::{Read, Write};
+use std::io::Write;
 use std::net::{Shutdown, SocketAddr, TcpListener};
 
 use rustix::net::{AddressFamily, SocketType};
 
 use super::*;
-use crate::wire::{Hello, MAX_MESSAGE};
+use crate::wire::MAX_MESSAGE;
 
 /// Runs a task of `a` that sends, until it ends, while `b` only answers its door.
 fn send_to_idle(a: &mut TcpLink, b: &mut TcpLink, header: &Header, bytes: &[u8]) -> Result<()> {
@@ -100,24 +100,11 @@ fn a_failed_dial_lists_every_address_with_its_fault() {
     for expected in [
         "process 7 on there: cannot connect".into(),
         format!("{refusing}: Connection refused"),
-        format!("{chatty_address}: some other program answers there"),
+        format!("{chatty_address}: another program, or another version of Tutti, answers there"),
         format!("{rude_address}: what listens there hangs up"),
     ] {
         assert!(error.message().contains(&expected), "{error}");
     }
-}
-
-#[test]
-fn a_hello_sent_to_a_wrong_address_holds_no_secret_and_opens_no_door() {
-    let (wrong, wrong_address) = impostor();
-    let (mut a, mut b) = pair_with(1, |card| card.addresses = vec![wrong_address]);
-    let (mut call, _) = until(|| take(&mut a, &header(1, 0)).ok().and_then(|_| wrong.accept().ok()));
-    call.set_nonblocking(true).unwrap();
-    let mut hello = [0; size_of::<Hello>()];
-    until(|| take(&mut a, &header(1, 0)).ok().and_then(|_| call.read_exact(&mut hello).ok()));
-    let secret = postcard::to_stdvec(&card(&b).secret).unwrap();
-    assert!(!hello.windows(8).any(|window| secret.windows(8).any(|part| part == window)));
-    strangers::assert_turned_away(&mut b, &hello);
 }
 
 #[test]
@@ -146,7 +133,8 @@ fn what_a_sender_completed_outlives_it_and_its_unread_flow_control() {
         assert!(until(|| take(&mut b, &header(2, segment)).unwrap()) == noise(1, 64 << 10));
     }
     let error = until(|| take(&mut b, &header(3, 0)).err());
-    assert_eq!(error.message(), "process 7 on there: the connection broke: the other end closed it");
+    let cause = "process 7 on there: the connection broke: the other end closed it: cannot connect";
+    assert!(error.message().starts_with(cause), "{error}");
 }
 
 #[test]

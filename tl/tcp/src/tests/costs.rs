@@ -5,19 +5,22 @@ use std::net::TcpListener;
 
 use rustix::net::sockopt::socket_recv_buffer_size;
 use tutti_engine::Received;
+use tutti_net::{Address, Socket, readable};
 
 use super::messages::{framed, with_raw_peer};
 use super::*;
-use crate::socket::{SYSTEM_CALLS, Socket, readable};
 
 /// Loopback carries each of these in one packet, even on a new connection.
 const LENGTHS: [usize; 4] = [0, 8, 1 << 10, 16 << 10];
 
 #[track_caller]
-fn in_one_system_call<T>(turn: impl FnOnce() -> T) -> T {
-    let before = SYSTEM_CALLS.get();
-    let outcome = turn();
-    assert_eq!(SYSTEM_CALLS.get() - before, 1);
+fn in_one_system_call<T>(link: &mut TcpLink, turn: impl FnOnce(&mut TcpLink) -> T) -> T {
+    let count = |link: &TcpLink| -> u64 {
+        link.shared.network.lock().channels().map(|(_, channel)| channel.stream.system_calls()).sum()
+    };
+    let before = count(link);
+    let outcome = turn(link);
+    assert_eq!(count(link) - before, 1);
     outcome
 }
 
@@ -25,14 +28,16 @@ fn in_one_system_call<T>(turn: impl FnOnce() -> T) -> T {
 fn a_message_takes_one_write_and_each_turn_of_its_receiver_one_read() {
     for len in LENGTHS {
         let ((mut a, mut b), data) = (pair(1), buffer(&noise(1, len)));
-        assert_delivers(&mut a, &mut b);
-        assert_eq!(in_one_system_call(|| take(&mut b, &header(1, 0))), Ok(None));
-        in_one_system_call(|| {
-            post(&mut a, &header(1, 0), &data, 0);
+        // The first message of its size makes room for the copies that a reset would need.
+        post(&mut a, &header(9, 0), &data, 0);
+        await_from(&mut a, &mut b, &header(9, 0));
+        assert_eq!(in_one_system_call(&mut b, |b| take(b, &header(1, 0))), Ok(None));
+        in_one_system_call(&mut a, |a| {
+            post(a, &header(1, 0), &data, 0);
             a.poll();
             assert_eq!(a.holds(0), Ok(false));
         });
-        assert!(until(|| in_one_system_call(|| take(&mut b, &header(1, 0)).unwrap())) == noise(1, len));
+        assert!(until(|| in_one_system_call(&mut b, |b| take(b, &header(1, 0)).unwrap())) == noise(1, len));
     }
 }
 
@@ -43,7 +48,9 @@ fn an_awaited_message_is_read_straight_to_its_destination() {
     stream.write_all(&framed(&header(1, 0), &data)).unwrap();
     until(|| {
         link.poll();
-        match in_one_system_call(|| link.receive(OTHER, &header(1, 0), &[dst.span()], 0).unwrap()) {
+        match in_one_system_call(&mut link, |link| {
+            link.receive(OTHER, &header(1, 0), &[dst.span()], 0).unwrap()
+        }) {
             Received::Lent(_) => panic!("it went through the link's memory"),
             received => matches!(received, Received::Placed).then_some(()),
         }
@@ -54,7 +61,7 @@ fn an_awaited_message_is_read_straight_to_its_destination() {
 #[test]
 fn a_widened_window_is_larger_and_still_reports_one_byte() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let socket = Socket::connect(listener.local_addr().unwrap()).unwrap();
+    let socket = Socket::connect(&Address::Tcp(listener.local_addr().unwrap()), None).unwrap();
     let (mut stream, _) = listener.accept().unwrap();
     let limits = std::fs::read_to_string("/proc/sys/net/ipv4/tcp_rmem").unwrap();
     let most: usize = limits.split_whitespace().last().unwrap().parse().unwrap();

@@ -1,27 +1,28 @@
 //! What happens to messages once channels are open.
 
-use std::io::{Read, Write};
+use std::io::Write;
 use std::net::TcpStream;
+use std::os::fd::AsFd;
 
 use bytemuck::bytes_of;
 use tutti_engine::Received;
+use tutti_net::{Address, Dial, Patience};
 
 use super::*;
-use crate::wire::{Frame, Hello, MAX_MESSAGE, Proof, SHORT_BYTES};
+use crate::wire::{Frame, Hello, MAX_MESSAGE, SERVICE, SHORT_BYTES};
 
 /// A link, and a plain socket that it takes for its peer's channel.
 pub fn with_raw_peer() -> (TcpLink, TcpStream) {
     let (_, mut link) = pair(1);
-    let Card { secret, addresses, .. } = card(&link);
-    let mut stream = TcpStream::connect(addresses[0]).unwrap();
-    stream.set_nodelay(true).unwrap();
-    stream.write_all(bytes_of(&Hello::new(&secret, addresses[0], 1, 0).unwrap())).unwrap();
-    stream.set_nonblocking(true).unwrap();
-    until(|| {
+    let Card { key, addresses, .. } = card(&link);
+    let hello = bytemuck::cast(Hello { from: 1, dial: 1, ..Hello::default() });
+    let routes = vec![Address::Tcp(addresses[0]).into()];
+    let mut dial = Dial::new(SERVICE, key, hello, routes, Patience::after(None, Duration::from_secs(60)));
+    let dialed = until(|| {
         idle(&mut link);
-        stream.read_exact(&mut Proof::default()).ok()
+        dial.advance(Instant::now()).unwrap()
     });
-    (link, stream)
+    (link, dialed.socket.as_fd().try_clone_to_owned().unwrap().into())
 }
 
 pub fn framed(header: &Header, data: &[u8]) -> Vec<u8> {

@@ -3,7 +3,7 @@
 mod connecting;
 mod costs;
 mod messages;
-mod strangers;
+mod resets;
 
 use std::time::{Duration, Instant};
 
@@ -11,6 +11,7 @@ use tutti_component::{HostBuffer, Peer, PeerId, Result, Settings};
 use tutti_engine::{Header, Link, Loan};
 
 use crate::link::TcpLink;
+use crate::network::Network;
 use crate::wire::Card;
 
 /// What each link of a pair calls the other.
@@ -18,7 +19,10 @@ const OTHER: PeerId = 1;
 
 fn open(endpoint: u64, channels: usize) -> TcpLink {
     let settings = [("IFACE", "=lo".into()), ("CHANNELS", channels.to_string())];
-    TcpLink::open(endpoint, &Settings::from_iter(settings.map(|(name, value)| (name.into(), value)))).unwrap()
+    let settings = Settings::from_iter(settings.map(|(name, value)| (name.into(), value)));
+    let mut link = TcpLink::new(Network::open(endpoint, &settings, false).unwrap()).unwrap();
+    link.wants_thread = false;
+    link
 }
 
 fn card(link: &TcpLink) -> Card {

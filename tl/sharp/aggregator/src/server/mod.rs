@@ -1,14 +1,13 @@
 //! The aggregator: one thread that sleeps until a socket is ready.
 
+mod admission;
 mod flow;
 mod flows;
 mod grants;
-mod lobby;
 mod memory;
 mod peers;
 
-use std::io::ErrorKind;
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,20 +17,23 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use tutti_component::{Error, Executor, Result, bail};
+use tutti_net::handshake::random;
+use tutti_net::{Fault, Listener, Socket};
 
-use crate::connection::malformed;
+use crate::connection::{SERVICE, malformed};
 use crate::message::{MAX_LEVELS, Message};
-use crate::socket::os_error;
-use crate::{Connection, Key, Uplink, key};
+use crate::{Key, Timeouts, Uplink};
 use flows::{Flows, MAX_FLOWS};
-use lobby::Lobby;
 use memory::Piece;
 use peers::{Child, Peer, Peers, Role, Standing, Token};
 
 const LISTENER: Token = 0;
-/// The time between looks at what no socket announces: normally, and while a parent is being dialed.
+/// The time between looks at what no socket announces: normally, while a parent is dialed, and while it is dialed again.
 const TICK: Duration = Duration::from_millis(100);
 const DIALING_TICK: Duration = Duration::from_millis(2);
+const REDIAL_TICK: Duration = Duration::from_millis(10);
+/// The longest that `UCC_TL_SHARP_TIMEOUT` allows.
+const MAX_ATTACH_TIME: Duration = Duration::from_secs(3600);
 /// More messages than a child that keeps to the protocol can leave unread.
 const MAX_BACKLOG: usize = 8 * MAX_FLOWS;
 
@@ -66,16 +68,16 @@ pub fn serve(
     limits: Limits,
     mut goes_on: impl FnMut(Statistics) -> bool,
 ) -> Result<()> {
-    listener.set_nonblocking(true).map_err(os_error)?;
-    // A whole job calls at once. The kernel lowers this to net.core.somaxconn.
-    rustix::net::listen(&listener, i32::MAX).map_err(os_error)?;
+    let socket = Socket::adopt(listener).map_err(os_error)?;
+    let mut listener = Listener::new(SERVICE, key).map_err(os_error)?;
+    listener.add(socket).map_err(os_error)?;
+    let poller = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(os_error)?;
+    epoll::add(&poller, listener.poller(), EventData::new_u64(LISTENER), EventFlags::IN).map_err(os_error)?;
     let mut server = Server {
-        poller: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(os_error)?,
+        poller,
         listener,
-        is_listening: false,
         key,
-        identity: u64::from_ne_bytes(key::random()?),
-        lobby: Lobby::default(),
+        identity: u64::from_ne_bytes(random()?),
         peers: Peers::default(),
         flows: Flows::new(executor, limits),
         last_token: LISTENER,
@@ -84,14 +86,15 @@ pub fn serve(
     };
     let mut events = Vec::with_capacity(256);
     while goes_on(server.statistics()) {
-        let nap = server.next_tick.saturating_duration_since(Instant::now());
+        let wake = server.listener.deadline().map_or(server.next_tick, |due| due.min(server.next_tick));
+        let nap = wake.saturating_duration_since(Instant::now());
         let nap = Timespec { tv_sec: 0, tv_nsec: nap.subsec_nanos().into() };
         match epoll::wait(&server.poller, spare_capacity(&mut events), Some(&nap)) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(errno) => return Err(os_error(errno)),
         }
         events.drain(..).for_each(|event| server.attend(event.data.u64()));
-        if Instant::now() >= server.next_tick {
+        if Instant::now() >= wake.min(server.next_tick) {
             server.tick();
         }
         server.flush();
@@ -99,13 +102,15 @@ pub fn serve(
     Ok(())
 }
 
+fn os_error(errno: Errno) -> Error {
+    Fault::Os(errno).error()
+}
+
 struct Server {
     poller: OwnedFd,
-    listener: TcpListener,
-    is_listening: bool,
+    listener: Listener,
     key: Key,
     identity: u64,
-    lobby: Lobby,
     peers: Peers,
     flows: Flows,
     last_token: Token,
@@ -127,46 +132,13 @@ impl Server {
     fn attend(&mut self, token: Token) {
         if token == LISTENER {
             self.accept();
-        } else if let Some(stream) = self.lobby.hear(token, &self.key) {
-            self.admit(token, stream);
         } else if let Err(error) = self.read(token) {
             self.lose(token, error);
         }
     }
 
-    fn accept(&mut self) {
-        // Callers that are seated get their turn before these can push them out.
-        for _ in 0..lobby::SEATS / 4 {
-            match self.listener.accept() {
-                Ok((stream, _)) => {
-                    let token = self.new_token();
-                    if epoll::add(&self.poller, &stream, EventData::new_u64(token), EventFlags::IN).is_ok() {
-                        _ = self.lobby.seat(token, stream);
-                    }
-                }
-                Err(cause) if cause.kind() == ErrorKind::WouldBlock => return,
-                Err(cause) if cause.kind() == ErrorKind::ConnectionAborted => {}
-                Err(_) if self.lobby.drop_oldest() => return,
-                Err(cause) => {
-                    // The caller stays in the backlog, and would wake this thread without end.
-                    tracing::warn!("cannot accept a connection: {cause}");
-                    self.is_listening = epoll::delete(&self.poller, &self.listener).is_err();
-                    return;
-                }
-            }
-        }
-    }
-
-    fn admit(&mut self, token: Token, stream: TcpStream) {
-        let Ok(name) = stream.peer_addr().map(|address| address.to_string()) else { return };
-        tracing::info!("admitted {name}");
-        let connection = Connection::new(Some(stream));
-        let child = Child { connection, name, standing: Standing::New, flows: 0, early_bytes: 0 };
-        self.peers.all.insert(token, Peer::new(Role::Child(child), Some(false)));
-    }
-
     fn read(&mut self, token: Token) -> Result<()> {
-        self.peers.touch(token).into_iter().for_each(Connection::begin_turn);
+        self.peers.touch(token);
         while let Some(peer) = self.peers.all.get_mut(&token) {
             if let Some((data, piece)) = peer.arriving.take() {
                 if !peer.connection().receive_body(piece.body)? {
@@ -192,11 +164,12 @@ impl Server {
                 }
                 (Message::Ping, Some(_)) => self.peers.send(token, &Message::Pong),
                 (Message::Goodbye, Some(_)) => bail!(Failed, "it has no children left"),
-                (Message::Attach { caller, path, timeout_ms }, Some(Standing::New)) => {
+                (Message::Attach { caller, path, timeouts }, Some(Standing::New)) => {
                     if let (Some(caller), Role::Child(child)) = (caller, &mut peer.role) {
                         child.name = format!("aggregator {caller}");
+                        child.is_aggregator = true;
                     }
-                    self.attach(token, &path, Duration::from_millis(timeout_ms.into()))?;
+                    self.attach(token, &path, timeouts)?;
                 }
                 (message, Some(_)) => self.flows.hear_child(token, message, &mut self.peers)?,
                 (message, None) => self.flows.hear_parent(token, message, &mut self.peers)?,
@@ -206,8 +179,9 @@ impl Server {
     }
 
     /// Finds a child its way up. All children with the same way share one connection.
-    fn attach(&mut self, child: Token, path: &[String], timeout: Duration) -> Result<()> {
-        let (own, above) = path.split_first().filter(|_| path.len() <= MAX_LEVELS).ok_or_else(malformed)?;
+    fn attach(&mut self, child: Token, path: &[String], timeouts: Timeouts) -> Result<()> {
+        let is_sound = path.len() <= MAX_LEVELS && timeouts.attach <= MAX_ATTACH_TIME;
+        let (own, above) = path.split_first().filter(|_| is_sound).ok_or_else(malformed)?;
         if above.is_empty() {
             self.tell(child, Standing::Attached(None), Some(Message::Attached { root: self.identity }));
             return Ok(());
@@ -216,7 +190,7 @@ impl Server {
         let parent = match known {
             Some(parent) => parent,
             None => {
-                let uplink = Uplink::dial(Some(own.clone()), above.into(), &self.key, timeout)?;
+                let uplink = Uplink::dial(Some(own.clone()), above.into(), &self.key, timeouts)?;
                 let parent = self.new_token();
                 self.peers.all.insert(parent, Peer::new(Role::Parent(uplink), None));
                 parent
@@ -234,11 +208,8 @@ impl Server {
 
     fn tick(&mut self) {
         self.next_tick = Instant::now() + TICK;
-        self.lobby.drop_overdue();
-        if !self.is_listening {
-            let data = EventData::new_u64(LISTENER);
-            self.is_listening = epoll::add(&self.poller, &self.listener, data, EventFlags::IN).is_ok();
-        }
+        self.accept();
+        self.look_after_children();
         for parent in self.peers.parents().map(|(token, _)| token).collect::<Vec<_>>() {
             if let Err(error) = self.look_after(parent) {
                 self.lose(parent, error);
@@ -257,6 +228,11 @@ impl Server {
             self.next_tick = now + DIALING_TICK;
             return Ok(());
         };
+        if uplink.mend()? {
+            self.peers.all.entry(parent).and_modify(|peer| peer.awaits_room = None);
+        } else if uplink.connection.stream.socket().is_none() {
+            self.next_tick = now + REDIAL_TICK;
+        }
         self.read(parent)?;
         self.write(parent)?;
         self.peers.parent(parent).map_or(Ok(()), |uplink| uplink.check_pulse(now))?;
@@ -287,12 +263,12 @@ impl Server {
     fn write(&mut self, token: Token) -> Result<()> {
         let Some(peer) = self.peers.all.get_mut(&token) else { return Ok(()) };
         let (awaited_room, connection) = (peer.awaits_room, peer.connection());
-        connection.flush(|_| true)?;
+        connection.flush();
         if connection.backlog() > MAX_BACKLOG {
             bail!(Failed, "it does not read");
         }
-        let awaits_room = connection.backlog() > 0;
-        if let Some(stream) = connection.stream().filter(|_| awaited_room != Some(awaits_room)) {
+        let awaits_room = connection.has_output();
+        if let Some(stream) = connection.stream.socket().filter(|_| awaited_room != Some(awaits_room)) {
             let flags = if awaits_room { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
             match awaited_room {
                 Some(_) => epoll::modify(&self.poller, stream, EventData::new_u64(token), flags),

@@ -1,6 +1,7 @@
 //! An aggregator's connections to its children and parents.
 
 use std::rc::Rc;
+use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
@@ -30,6 +31,11 @@ pub struct Child {
     pub connection: Connection<Keeper>,
     /// For messages: a rank goes by its address.
     pub name: String,
+    /// What it calls itself when it dials again.
+    pub session: u64,
+    /// When its connection was found broken, until it has dialed again.
+    pub broken_at: Option<Instant>,
+    pub is_aggregator: bool,
     pub standing: Standing,
     pub flows: usize,
     pub early_bytes: u64,

@@ -1,0 +1,122 @@
+//! Spreads events over the ring, at a bounded cost.
+//!
+//! Each event goes into a log once, and each neighbour has a cursor into that. A neighbour gets at most
+//! one frame in each `PERIOD`, and only when it has read the last. Nothing is dropped for a neighbour that
+//! is stopped or cut off: it catches up from its cursor, or on a new connection from the start.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use super::mesh::{LinkId, Mesh};
+use super::protocol::{Event, Frame};
+use super::recent;
+
+const PERIOD: Duration = Duration::from_millis(40);
+/// A frame is full once its events weigh this much.
+const BATCH_WEIGHT: usize = 512 << 10;
+/// What the histories of all deaths may weigh, and those of all goodbyes. Later ones go without, which
+/// only makes the verdict on a call that they missed take longer.
+const HISTORY_BUDGETS: [usize; 2] = [1 << 20, 128 << 10];
+/// The failures that stay in the log when all neighbours have them, and those that keep their evidence.
+const KEPT_FAILURES: usize = 1024;
+const KEPT_EVIDENCE: usize = 64;
+
+#[derive(Default)]
+struct Log {
+    /// Each with the link that brought it.
+    events: VecDeque<(Event, Option<LinkId>)>,
+    /// How many have been dropped from the front.
+    start: usize,
+}
+
+impl Log {
+    fn end(&self) -> usize {
+        self.start + self.events.len()
+    }
+}
+
+struct Cursor {
+    /// In each log.
+    positions: [usize; 2],
+    next_frame: Instant,
+}
+
+#[derive(Default)]
+pub struct Gossip {
+    /// Departures and choices, which stay; and failures.
+    logs: [Log; 2],
+    cursors: HashMap<LinkId, Cursor>,
+    spent: [usize; 2],
+}
+
+fn weight(event: &Event) -> usize {
+    32 + match event {
+        Event::Departure(departure) => departure.history.as_ref().map_or(0, |history| history.weight()),
+        Event::Choice(..) => 0,
+        Event::Failure(failure) => {
+            failure.reason.len() + failure.evidence.as_ref().map_or(0, |(_, records)| 64 * records.len())
+        }
+    }
+}
+
+impl Gossip {
+    pub fn add(&mut self, mut event: Event, source: Option<LinkId>) {
+        let cost = weight(&event);
+        if let Event::Departure(departure) = &mut event {
+            let kind = usize::from(departure.fate.is_clean());
+            self.spent[kind] += cost;
+            departure.history.take_if(|_| self.spent[kind] > HISTORY_BUDGETS[kind]);
+        }
+        let log = &mut self.logs[usize::from(matches!(event, Event::Failure(_)))];
+        log.events.push_back((event, source));
+        if let Some((Event::Failure(old), _)) = log.events.iter_mut().nth_back(KEPT_EVIDENCE) {
+            old.evidence = None;
+        }
+    }
+
+    /// Sends what is due, or with `is_last` all that there is. It says when more will be due.
+    pub fn spread(&mut self, mesh: &mut Mesh, is_last: bool) -> Option<Instant> {
+        let (now, neighbours) = (Instant::now(), mesh.neighbours());
+        self.cursors.retain(|link, _| neighbours.contains(link));
+        let ends = self.logs.each_ref().map(Log::end);
+        let mut next_due = None;
+        for link in neighbours {
+            let cursor = self.cursors.entry(link).or_insert(Cursor { positions: [0; 2], next_frame: now });
+            while cursor.positions != ends && (is_last || now >= cursor.next_frame && !mesh.is_busy(link)) {
+                let events = next_batch(&self.logs, &mut cursor.positions, link);
+                if !events.is_empty() {
+                    mesh.send(link, &Frame::Events(events));
+                    cursor.next_frame = now + PERIOD;
+                }
+            }
+            if cursor.positions != ends && !mesh.is_busy(link) {
+                next_due = next_due.into_iter().chain([cursor.next_frame]).min();
+            }
+        }
+        let slowest = self.cursors.values().map(|cursor| cursor.positions[1]).min().unwrap_or(usize::MAX);
+        let failures = &mut self.logs[1];
+        while failures.events.len() > if failures.start < slowest { KEPT_FAILURES } else { recent::CAPACITY }
+        {
+            failures.events.pop_front();
+            failures.start += 1;
+        }
+        next_due
+    }
+}
+
+fn next_batch(logs: &[Log; 2], positions: &mut [usize; 2], link: LinkId) -> Vec<Event> {
+    let (mut events, mut total) = (Vec::new(), 0);
+    for (log, position) in logs.iter().zip(positions) {
+        *position = log.start.max(*position);
+        while let Some((event, source)) =
+            log.events.get(*position - log.start).filter(|_| total < BATCH_WEIGHT)
+        {
+            *position += 1;
+            if *source != Some(link) {
+                total += weight(event);
+                events.push(event.clone());
+            }
+        }
+    }
+    events
+}

@@ -1,0 +1,74 @@
+//! One authenticated connection of the watch.
+
+use std::fs::File;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use rustix::net::Shutdown;
+use tutti_net::{Fault, Framed, Socket, Stream};
+
+use super::Shared;
+use super::protocol::{Endpoint, FRAME_BYTES, Frame};
+
+pub struct Link {
+    pub connection: Framed,
+    /// `None` for `tutti status`.
+    pub peer: Option<Endpoint>,
+    /// Over a Unix socket the peer's journal comes first.
+    awaits_journal: bool,
+    pub journal: Option<File>,
+    is_dialed: bool,
+    /// Whether the peer has surely taken this connection into use.
+    pub is_confirmed: bool,
+    pub is_subscribed: bool,
+    pub used_at: Instant,
+}
+
+impl Link {
+    pub fn new(socket: Socket, peer: Option<Endpoint>, is_unix: bool, is_dialed: bool) -> Self {
+        Self {
+            connection: Framed::new(Stream::once(socket)),
+            peer,
+            awaits_journal: is_unix && peer.is_some(),
+            journal: None,
+            is_dialed,
+            is_confirmed: is_dialed,
+            is_subscribed: false,
+            used_at: Instant::now(),
+        }
+    }
+
+    /// Writes the last frames and then the end, and says whether the peer's host has yet to get them.
+    pub(super) fn is_delivering(&mut self, shared: &Shared) -> bool {
+        self.flush(shared);
+        let Some(socket) = self.connection.stream.socket().filter(|socket| !socket.has_ended()) else {
+            return false;
+        };
+        if self.connection.has_output() || socket.peer_address().is_none() {
+            return self.connection.has_output();
+        }
+        // A FIN is acknowledged without the usual delay.
+        _ = rustix::net::shutdown(socket, Shutdown::Write);
+        socket.unacknowledged() > Some(0)
+    }
+
+    pub fn is_expendable(&self) -> bool {
+        self.is_dialed && !self.is_subscribed
+    }
+
+    pub(super) fn flush(&mut self, shared: &Shared) {
+        let before = self.connection.stream.written();
+        self.connection.flush();
+        shared.sent_bytes.fetch_add(self.connection.stream.written() - before, Relaxed);
+    }
+
+    pub fn receive(&mut self) -> Result<Option<Frame>, Fault> {
+        if self.awaits_journal {
+            let socket = self.connection.stream.socket().ok_or(Fault::Closed)?;
+            let Some(file) = socket.receive_file()? else { return Ok(None) };
+            self.journal = file.map(File::from);
+            self.awaits_journal = false;
+        }
+        self.connection.receive(FRAME_BYTES)
+    }
+}

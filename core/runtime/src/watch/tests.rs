@@ -1,0 +1,118 @@
+//! What the watch sends in large jobs. The ranks are watches of this process, or only names.
+
+use std::collections::HashSet;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use tutti_component::CallName;
+use tutti_net::{Interfaces, Key};
+
+use super::history::History;
+use super::protocol::{Event, Frame};
+use super::ring::Rings;
+use super::*;
+
+#[track_caller]
+fn until(mut is_done: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !is_done() {
+        assert!(start.elapsed() < Duration::from_secs(120), "it never happened");
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn contact(endpoint: Endpoint, key: Key, node: u64) -> Contact {
+    let local_pid = Some(std::process::id());
+    Contact { endpoint, key, description: String::new(), node, local_pid, addresses: Vec::new() }
+}
+
+fn job(size: usize) -> (Vec<Endpoint>, Vec<Watch>) {
+    assert!(tutti_net::ensure_descriptors(48 * size as u64), "raise `ulimit -n`");
+    let endpoints: Vec<_> = (0..size).map(|_| getrandom::u64().unwrap()).collect();
+    let mut watches: Vec<_> =
+        endpoints.iter().map(|&endpoint| Watch::start(endpoint, None).unwrap()).collect();
+    let keys: Vec<_> = watches.iter().map(|watch| watch.key).collect();
+    for watch in &mut watches {
+        let contacts = endpoints.iter().zip(&keys).map(|(&endpoint, &key)| contact(endpoint, key, 0));
+        watch.meet(endpoints.clone(), contacts.collect(), Interfaces::default());
+    }
+    until(|| watches.iter().all(Watch::has_met));
+    (endpoints, watches)
+}
+
+fn sent(watch: &Watch) -> u64 {
+    watch.shared.sent_bytes.load(Relaxed)
+}
+
+#[test]
+fn a_wait_disturbs_only_a_few_members() {
+    let (members, watches) = job(48);
+    // Subscriptions are one frame of five bytes each.
+    let answerers = || watches.iter().filter(|watch| sent(watch) > 5 * 12).count();
+    let name = CallName::new(1, 0, 0);
+    for turn in 0..6 {
+        let (members, waited) = (members.clone(), Duration::ZERO);
+        let signature = Signature::default();
+        let name = CallName { sequence: turn, ..name };
+        let before: Vec<_> = watches.iter().map(sent).collect();
+        watches[20].inquire(Suspicion {
+            name,
+            signature,
+            rank: 20,
+            members,
+            waited,
+            concern: Concern::Mismatch(0),
+        });
+        until(|| (13..20).all(|rank| sent(&watches[rank]) >= before[rank] + 13));
+    }
+    until(|| answerers() >= 8);
+    assert_eq!(answerers(), 8);
+}
+
+#[test]
+fn ten_thousand_goodbyes_all_arrive_in_a_bounded_number_of_bytes() {
+    const RANKS: u64 = 10_000;
+    let (endpoints, watches) = job(3);
+    // A mock of a fourth rank tells the first of the goodbyes, whose histories come to 4 MB.
+    let routes = vec![local_address(std::process::id(), endpoints[0]).into()];
+    let patience = tutti_net::Patience::after(None, Duration::MAX);
+    let mut dial = tutti_net::Dial::new(protocol::SERVICE, watches[0].key, [0; 6], routes, patience);
+    let socket = dial.finish(Instant::now() + Duration::from_secs(120)).unwrap().unwrap().socket;
+    socket.write(&[0]).unwrap();
+    let mut mock: tutti_net::Framed = tutti_net::Framed::new(tutti_net::Stream::once(socket));
+    for rank in 1..=RANKS {
+        let history =
+            Some(History { marks: (0..40).map(|team| (!team, rank)).collect(), ..History::default() });
+        mock.send(&Frame::Events(vec![Event::Departure(Departure {
+            endpoint: !rank,
+            fate: Fate::Left,
+            history,
+        })]));
+    }
+    let mut heard = HashSet::new();
+    until(|| {
+        mock.flush();
+        for news in watches[2].take_news() {
+            let News::Departure(departure) = news else { panic!("nothing has failed") };
+            heard.insert(departure.endpoint);
+        }
+        heard.len() == RANKS as usize
+    });
+    for watch in &watches {
+        assert!(sent(watch) < 2 * (RANKS * 16 + (128 << 10)), "{} bytes", sent(watch));
+    }
+}
+
+#[test]
+fn a_rank_of_ten_thousand_dials_thirteen_however_many_leave() {
+    let group: Vec<_> = (0..10_000).map(|rank| contact(rank, Key::PUBLIC, rank % 100)).collect();
+    let mut rings = Rings::default();
+    rings.add(&group);
+    let first = rings.neighbours(0, |_| false);
+    assert!(first.len() == 13 && first.contains(&100), "the nearest are on its own node: {first:?}");
+    for survivors in (2..10_000).rev().step_by(97) {
+        let has_departed = |rank| rank * 7919 % 10_000 >= survivors;
+        let neighbours = rings.neighbours(0, has_departed);
+        assert!((1..=13).contains(&neighbours.len()) && !neighbours.into_iter().any(has_departed));
+    }
+}
