@@ -67,7 +67,7 @@ fn set_up(front: &Front, communicator: &Communicator) -> Result<Result<Served, R
     // Threads may come to two communicators in different orders, so a rank that is busy postpones and never waits.
     let turn = front.setting_up.try_lock();
     let has_gpu = has_gpu_runtime();
-    let context = (turn.is_some() && !has_gpu).then(|| context(front));
+    let context = (turn.is_some() && !has_gpu).then(|| context(front, communicator.size));
     let objections = [
         (IS_BUSY, turn.is_none()),
         (HAS_GPU, has_gpu),
@@ -134,7 +134,7 @@ fn has_gpu_runtime() -> bool {
 }
 
 /// The process's context, which this makes if need be. The caller holds `setting_up`.
-fn context(front: &Front) -> Result<Context> {
+fn context(front: &Front, ranks: u32) -> Result<Context> {
     let mut shared = front.shared.lock();
     let (known, retired) = (shared.context, std::mem::take(&mut shared.retired));
     // A Session has a thread level of its own, which may be higher than the world's.
@@ -147,14 +147,14 @@ fn context(front: &Front) -> Result<Context> {
     if let Some(context) = known {
         return Ok(context);
     }
-    let context =
-        open(front, is_single_threaded).inspect_err(|error| tracing::info!("cannot start: {error}"))?;
+    let context = open(front, is_single_threaded, ranks)
+        .inspect_err(|error| tracing::info!("cannot start: {error}"))?;
     let mut shared = front.shared.lock();
     shared.is_single_threaded = is_single_threaded;
     Ok(*shared.context.insert(context))
 }
 
-fn open(front: &Front, is_single_threaded: bool) -> Result<Context> {
+fn open(front: &Front, is_single_threaded: bool, ranks: u32) -> Result<Context> {
     let config = &front.config;
     let is_network = |entry: &Entry| {
         entry.kind() == Kind::Tl && !["self", "shm", tutti_tl_mpi::NAME].contains(&entry.manifest.name)
@@ -172,7 +172,7 @@ fn open(front: &Front, is_single_threaded: bool) -> Result<Context> {
     // SAFETY: below `MPI_THREAD_MULTIPLE` the program's calls to MPI never overlap, and only those reach the context.
     let threading = if is_single_threaded { unsafe { Threading::single() } } else { Threading::MULTIPLE };
     let mut library = Library::with_components(config.clone(), threading, entries)?;
-    library.set_mpi_front(uses_own_network);
+    library.set_mpi_front(uses_own_network, ranks);
     Context::create(&library, config.clone(), None)
 }
 

@@ -19,6 +19,8 @@ mod probe;
 #[allow(unsafe_code)]
 mod ucx;
 
+use std::ffi::CString;
+
 use tutti_component::{
     Capabilities, Error, Manifest, Offer, Result, Score, Setting, SettingType, Settings, Setup, Status,
     TeamShape, Transport, TransportLayer, bail,
@@ -54,6 +56,9 @@ const ESTIMATED_NUM_EPS: Setting = Setting::new(
     "The endpoints that UCX should expect, by which it chooses among its transports. `auto` is the context's ranks, or `UCC_ESTIMATED_NUM_EPS` if that is more.",
 );
 
+const NET_DEVICES: Setting =
+    Setting::new("UCC_NET_DEVICES", SettingType::Text, "", "The default of `UCX_NET_DEVICES`.").foreign();
+
 struct Ucp;
 
 tutti_component::register!(Tl, Ucp);
@@ -61,7 +66,10 @@ tutti_component::register!(Tl, Ucp);
 impl TransportLayer for Ucp {
     fn manifest(&self) -> Manifest {
         let own = Manifest::new("ucp", "RDMA and other networks, through UCX", RDMA_SCORE);
-        tutti_engine::manifest(Manifest { settings: vec![LIBRARY, ZERO_COPY_FROM, ESTIMATED_NUM_EPS], ..own })
+        tutti_engine::manifest(Manifest {
+            settings: vec![LIBRARY, ZERO_COPY_FROM, ESTIMATED_NUM_EPS, NET_DEVICES],
+            ..own
+        })
     }
 
     fn offers(&self, shape: &TeamShape, capabilities: Capabilities, _: &Settings) -> Vec<Offer> {
@@ -79,10 +87,12 @@ impl TransportLayer for Ucp {
             bail!(NotSupported, "there is no RDMA device, and no setting asks for it");
         }
         // Left to itself, a recent UCX copies each TCP frame again and writes it in pieces of 8 KiB.
-        let defaults: &[_] = if has_device { &[] } else { &[(c"ZCOPY_THRESH", c"4K")] };
+        let mut defaults = Vec::from_iter((!has_device).then_some((c"ZCOPY_THRESH", c"4K")));
+        let devices = CString::new(setup.settings.text(&NET_DEVICES)).unwrap_or_default();
+        defaults.extend((!devices.is_empty()).then_some((c"NET_DEVICES", devices.as_c_str())));
         let endpoints = setup.settings.number(&ESTIMATED_NUM_EPS).unwrap_or(1) as usize;
         let context =
-            ucx::Context::open(setup.settings.text(&LIBRARY), defaults, endpoints).map_err(|error| {
+            ucx::Context::open(setup.settings.text(&LIBRARY), &defaults, endpoints).map_err(|error| {
                 if setup.settings.is_given(&LIBRARY) { Error::new(Status::NoResource, error) } else { error }
             })?;
         let description = context.description()?;

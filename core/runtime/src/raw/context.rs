@@ -73,7 +73,7 @@ impl Context {
         context.0.process.store(std::process::id(), Relaxed);
         let opened = (|| {
             let mut inside = context.0.inside.lock();
-            let ranks = oob.as_ref().map_or(1, |oob| oob.size());
+            let ranks = oob.as_ref().map_or(library.expected_ranks, |oob| oob.size());
             let mut core = Scheduler::open(context, library, config, ranks)?;
             core.tasks.adopt(std::mem::take(&mut inside.spare_requests));
             inside.core = Some(core);

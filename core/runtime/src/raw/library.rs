@@ -18,6 +18,8 @@ pub struct Library {
     pub(super) entries: Vec<&'static Entry>,
     pub(super) is_under_mpi: bool,
     pub(super) watches_node_only: bool,
+    /// The peers to expect in a context that is created alone, and meets them through its teams.
+    pub(super) expected_ranks: u32,
     config: Config,
 }
 
@@ -50,7 +52,15 @@ impl Library {
         }
         tracing::info!("Tutti {}", env!("CARGO_PKG_VERSION"));
         let is_under_mpi = matches!(config.prefix(), Some("OMPI" | "OSHMEM"));
-        Ok(Self { threading, devices, entries, is_under_mpi, watches_node_only: false, config })
+        Ok(Self {
+            threading,
+            devices,
+            entries,
+            is_under_mpi,
+            watches_node_only: false,
+            expected_ranks: 1,
+            config,
+        })
     }
 
     /// Notes that the client is an MPI library, which cannot be trusted with a failure in flight.
@@ -60,7 +70,8 @@ impl Library {
 
     /// Notes that the client is the MPI front, which reports failures itself. If the MPI carries all
     /// traffic between hosts, a context opens no socket to another host and watches only its own node.
-    pub fn set_mpi_front(&mut self, uses_own_network: bool) {
+    pub fn set_mpi_front(&mut self, uses_own_network: bool, expected_ranks: u32) {
+        self.expected_ranks = expected_ranks;
         self.is_under_mpi = false;
         self.watches_node_only = !uses_own_network;
     }

@@ -51,7 +51,8 @@ const OF_EACH_ROUTE: [(&str, fn()); 4] = [
     ("the_programs_signal_handlers_stay", opening::the_programs_signal_handlers_stay),
 ];
 
-const OF_EACH_UCX: [(&str, fn()); 3] = [
+const OF_EACH_UCX: [(&str, fn()); 4] = [
+    ("it_keeps_to_the_chosen_devices", opening::it_keeps_to_the_chosen_devices),
     ("it_steps_aside_where_ucx_reaches_no_peer", opening::it_steps_aside_where_ucx_reaches_no_peer),
     ("it_opens_only_where_it_could_be_chosen", opening::it_opens_only_where_it_could_be_chosen),
     ("a_missing_library_is_named", opening::a_missing_library_is_named),

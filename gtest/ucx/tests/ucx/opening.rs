@@ -73,6 +73,22 @@ pub fn a_missing_library_is_named() {
     builder.set("UCC_TLS", "all").unwrap().threads(2, |team| team.barrier().run()).unwrap();
 }
 
+pub fn it_keeps_to_the_chosen_devices() {
+    if env::var_os("UCC_NET_DEVICES").is_some() {
+        return Builder::new().threads(1, |team| team.barrier().run()).map(drop).unwrap();
+    }
+    for (devices, uses_tcp) in [("lo", true), ("absent0", false)] {
+        let again = Command::new(env::current_exe().unwrap())
+            .env_remove("UCX_NET_DEVICES")
+            .envs([("UCC_NET_DEVICES", devices), ("UCX_TLS", "self,tcp"), ("UCC_TL_UCP_LOG_LEVEL", "info")])
+            .output()
+            .unwrap();
+        let log = String::from_utf8_lossy(&again.stderr);
+        let resources = log.lines().find_map(|line| line.split_once("endpoints, with "));
+        assert_eq!(resources.map(|(_, list)| list.contains("tcp")), Some(uses_tcp), "{log}");
+    }
+}
+
 /// UCX may use only its loopback transport, so no rank can reach another.
 pub fn it_steps_aside_where_ucx_reaches_no_peer() {
     if env::var("UCX_TLS").as_deref() != Ok("self") {
