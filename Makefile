@@ -9,6 +9,9 @@
 # make bench-apps [ONLY="qe fft"]       times real MPI applications with and without Tutti; it takes INSTALLED too
 # make test-mpi-suites [OPTIONS=--help] runs MPICH's and mpi4py's tests with and without Tutti; it takes INSTALLED too
 # make gpu-kit                          builds what tests a real GPU, in target/gpu-kit
+# make torch-versions                   runs the PyTorch backend's tests on PyPI's builds, 5 GB each
+# make torch-suites [SOURCE=DIR]        runs PyTorch's own tests of Gloo on Tutti; DIR is PyTorch's source
+# make torch-frameworks                 compares Hugging Face's and PyTorch's frameworks on Gloo and on Tutti
 
 PREFIX ?= /usr/local
 CARGO ?= cargo
@@ -122,3 +125,25 @@ gpu-kit:
 	install -s "$$(ls -t "$$built"/deps/gpu-* | grep -v '\.[a-z]*$$' | head -1)" "$$target/gpu-kit/gpu"
 	rm "$$target/tmp/gpu/libucc.so.1"
 	install -t "$$target/gpu-kit" gtest/gpu/run
+
+TORCH_VERSIONS = 2.11.0 2.12.1 2.13.0 2.15.0 2.16.0
+.PHONY: torch-versions torch-suites torch-frameworks torch-package
+torch-suites torch-frameworks torch-package: export target = $(abspath $(or $(CARGO_TARGET_DIR),target))
+newest_torch = "$$(plugins/pytorch/tests/fetch-torch $(lastword $(TORCH_VERSIONS)))/bin/python"
+
+torch-versions:
+	for version in $(TORCH_VERSIONS); do prefix=$$(plugins/pytorch/tests/fetch-torch $$version) && \
+		TUTTI_TEST_PYTHON="$$prefix/bin/python" $(CARGO) test --workspace --locked --test pytorch || exit; done
+
+torch-package:
+	$(newest_torch) -m pip install --quiet --no-deps --upgrade --target "$$target/torch/package" ./plugins/pytorch
+
+# Gloo's results are kept for good. RESUME=y keeps Tutti's too, and SECONDS=N stops after about that long.
+torch-suites: export source = $(call home,$(SOURCE))
+torch-suites: $(if $(RESUME),,torch-package)
+	$(if $(RESUME),,rm -rf "$$target"/torch/suites/*/tutti)
+	PYTHONPATH="$$target/torch/package" $(newest_torch) plugins/pytorch/suites/upstream.py "$$target/torch/suites" \
+		$${source:+--source "$$source"} $(SECONDS:%=--seconds %)
+
+torch-frameworks: torch-package
+	PYTHONPATH="$$target/torch/package" $(newest_torch) plugins/pytorch/suites/frameworks.py

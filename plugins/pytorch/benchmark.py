@@ -20,6 +20,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import Backend
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
 from tutti_ccl import zero_copy
@@ -29,11 +30,14 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 ZERO_COPY = "Tutti, zero-copy"
 
 
-class Idle(dist.ProcessGroup):
+class Idle(Backend if torch.__version__ >= "2.14" else dist.ProcessGroup):  # type: ignore[misc]
     """What PyTorch itself spends on a call to a backend written in Python."""
 
     def allreduce(self, *_: Any) -> Any:
         return None
+
+    def getBackendName(self) -> str:
+        return "idle"
 
 
 def show(*cells: object) -> None:
@@ -89,7 +93,10 @@ def allreduce(groups: dict[str, Any], options: argparse.Namespace) -> None:
     rivals = list(groups)[1:]
     names = [*groups, *([ZERO_COPY] if options.device == "cpu" else []), "No-op"]
     head("Bytes", *(f"{name} (µs)" for name in names), *(f"{name} ÷ Tutti" for name in rivals))
-    idle = Idle(dist.get_rank(), dist.get_world_size())  # type: ignore[call-arg]
+    dist.Backend.register_backend(
+        "idle", lambda _, rank, size, __: Idle(rank, size), devices=[options.device]
+    )
+    idle = dist.new_group(backend="idle")
     for size in (8, 16 << 10, 256 << 10, 4 << 20, 64 << 20):
         data = torch.empty(size // 4, device=options.device)
         actions = {name: checked_allreduce(data, group) for name, group in groups.items()}

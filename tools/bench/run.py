@@ -177,7 +177,7 @@ class Bench:
         print()
 
     def pytorch(self) -> None:
-        python = need("PyTorch, from pip", "plugins/pytorch/tests/fetch-torch") + "/bin/python"
+        python = need("PyTorch, from conda-forge", "plugins/pytorch/tests/fetch-torch") + "/bin/python"
         package = OUTPUT / "python"
         run(
             python, "-m", "pip", "install", "--no-deps", "--upgrade", "--target", package, "./plugins/pytorch"

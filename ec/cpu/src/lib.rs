@@ -23,6 +23,8 @@ mod long_double;
 mod modes;
 mod table;
 #[allow(unsafe_code)]
+mod threads;
+#[allow(unsafe_code)]
 mod value_index;
 #[allow(unsafe_code)]
 mod vector;
@@ -36,6 +38,7 @@ use tutti_component::{
 };
 
 use isa::Isa;
+pub use threads::with_threads;
 
 const ISA: Setting = Setting::new(
     "ISA",
@@ -64,6 +67,6 @@ impl ExecutionComponent for Cpu {
             tracing::warn!("UCC_EC_CPU_ISA asks for {wanted}, which this processor lacks; using {isa}");
         }
         tracing::debug!("ec/cpu uses {isa} kernels");
-        Ok(Arc::new(executor::CpuExecutor::new(table)))
+        Ok(Arc::new(threads::Splitting(executor::CpuExecutor::new(table))))
     }
 }

@@ -41,7 +41,7 @@ fn lay_out(site: &Path) -> io::Result<()> {
 #[test]
 fn the_backend_passes_its_tests() {
     let Some(python) = python() else {
-        let reason = "PyTorch is missing; `make test` fetches it if python3 has venv and pip";
+        let reason = "PyTorch is missing; `make test` fetches it with micromamba or conda";
         assert!(env::var("CI").as_deref() != Ok("true"), "CI never skips, but {reason}");
         // Past the capture of the test's output.
         return writeln!(io::stderr(), "SKIPPED the_backend_passes_its_tests: {reason}").unwrap();

@@ -29,7 +29,7 @@ impl Side {
 
 /// A collective, with the sides of [`tutti_component::Collective`].
 ///
-/// Its memory must stay valid until the [`Posted`] that it gives has ended or been dropped.
+/// Its memory must stay valid until the [`Request`] that it gives has ended or been dropped.
 pub struct Call {
     kind: CollType,
     input: Side,
@@ -63,16 +63,17 @@ impl Call {
         self.input.len().max(self.output.len())
     }
 
-    /// Starts it, at the end of `stream` if there is one.
+    /// Takes its place in the team's order of calls, and touches no memory yet.
     #[inline]
-    pub fn post(&self, team: raw::Team, options: &Options, stream: Option<Stream>) -> Result<Posted> {
-        let request = team.init(self, options).map_err(|error| error.during(self.kind))?;
-        let posted = Posted(request);
-        match stream {
-            Some(stream) => request.post_on(self.memory, stream)?,
-            None => request.post()?,
-        }
-        Ok(posted)
+    pub fn init(&self, team: raw::Team, options: &Options) -> Result<Request> {
+        team.init(self, options).map(Request)
+    }
+
+    #[inline]
+    pub fn post(&self, team: raw::Team, options: &Options) -> Result<Request> {
+        let request = self.init(team, options)?;
+        request.post(None)?;
+        Ok(request)
     }
 
     fn side(&self, which: Which) -> &Side {
@@ -81,7 +82,7 @@ impl Call {
 }
 
 // SAFETY: the Python package takes each block from a dense tensor. It holds the tensor throughout a
-// blocking call, and `python::Operation` holds it for any other. A `Posted` cannot be dropped while it runs.
+// blocking call, and `python::Operation` holds it for any other. Dropping a `Request` stops it.
 unsafe impl Arguments for Call {
     fn kind(&self) -> CollType {
         self.kind
@@ -122,29 +123,43 @@ unsafe impl Arguments for Call {
 }
 
 /// A request of the core. Dropping it stops it, and returns once the core has let go of its memory.
-pub struct Posted(&'static raw::Request);
+pub struct Request(&'static raw::Request);
 
-impl Posted {
-    /// How it ended, unless it is still running.
+impl Request {
+    /// Starts it: on host memory, or on CUDA memory at the end of `stream`.
     #[inline]
-    pub fn outcome(&self) -> Option<Result<()>> {
-        (self.0.status() != raw::Request::RUNNING).then(|| self.0.wait())
+    pub fn post(&self, stream: Option<Stream>) -> Result<()> {
+        match stream {
+            Some(stream) => self.0.post_on(MemoryType::Cuda, stream),
+            None => self.0.post(),
+        }
     }
 
-    /// Gives it up if it is running, which needs nothing from any peer.
-    pub fn stop(&self, reason: Error) {
-        if self.outcome().is_none() {
-            self.0.abort(reason);
+    /// How it ended, unless it is running or has yet to be posted.
+    #[inline]
+    pub fn outcome(&self) -> Option<Result<()>> {
+        (self.0.status() <= raw::Request::OK).then(|| self.0.wait())
+    }
+
+    pub fn late_ranks(&self) -> Vec<String> {
+        self.0.late_ranks()
+    }
+
+    /// Makes it fail on every rank, unless it has succeeded. This needs nothing from any peer.
+    pub fn give_up(&self, reason: Error) {
+        if self.0.status() != raw::Request::OK {
+            self.0.give_up(reason);
             _ = self.0.wait();
         }
     }
 }
 
-impl Drop for Posted {
+impl Drop for Request {
     #[inline]
     fn drop(&mut self) {
         if self.0.status() == raw::Request::RUNNING {
-            self.stop(tutti_component::error!(Failed, "it was abandoned"));
+            self.0.abort(tutti_component::error!(Failed, "it was abandoned"));
+            _ = self.0.wait();
         }
         _ = self.0.finalize();
     }

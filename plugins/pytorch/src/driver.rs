@@ -80,13 +80,23 @@ pub struct Driver {
     has_ended: Condvar,
     /// Callers that are making progress themselves.
     waiters: AtomicUsize,
+    /// The threads that a caller may use while it waits for a large call.
+    pub threads: AtomicUsize,
     pid: u32,
 }
 
 impl Driver {
     pub fn start(context: Context) -> Result<Arc<Self>> {
         let (docket, has_work, has_ended, waiters) = Default::default();
-        let driver = Arc::new(Self { context, docket, has_work, has_ended, waiters, pid: process::id() });
+        let driver = Arc::new(Self {
+            context,
+            docket,
+            has_work,
+            has_ended,
+            waiters,
+            threads: 1.into(),
+            pid: process::id(),
+        });
         let shared = driver.clone();
         if let Err(cause) = thread::Builder::new().name("tutti-progress".into()).spawn(move || shared.run()) {
             context.destroy();
@@ -132,11 +142,13 @@ impl Driver {
         self.has_work.notify_one();
     }
 
-    /// Sleeps until some operations have ended unseen, and gives their tokens; or none once closed.
-    pub fn next_ended(&self) -> Vec<u64> {
+    /// Sleeps for up to `limit` until some operations have ended unseen, and gives their tokens.
+    /// Once closed it gives `None`.
+    pub fn next_ended(&self, limit: Duration) -> Option<Vec<u64>> {
         let mut docket = self.docket.lock();
-        self.has_ended.wait_while(&mut docket, |docket| docket.ended.is_empty() && !docket.is_closed);
-        std::mem::take(&mut docket.ended)
+        let is_idle = |docket: &mut Docket| docket.ended.is_empty() && !docket.is_closed;
+        self.has_ended.wait_while_for(&mut docket, is_idle, limit);
+        (!docket.is_closed).then(|| std::mem::take(&mut docket.ended))
     }
 
     /// Ends the thread and the context.

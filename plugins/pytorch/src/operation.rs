@@ -4,16 +4,16 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
-use tutti_component::{Error, Rank, Result};
+use tutti_component::{Error, Rank, Result, Stream};
 
-use crate::call::Posted;
+use crate::call::Request;
 use crate::pairs::{Pairs, Receipt, Ticket, Transfer};
 
 /// How an operation ended. A message that arrived gives its sender.
 pub type Outcome = Result<Option<Rank>>;
 
 pub enum Stage {
-    Collective(Posted),
+    Collective(Request),
     Unmatched(Arc<Pairs>, Ticket),
     Transfer(Transfer),
     Ended(Outcome),
@@ -39,6 +39,23 @@ impl Operation {
         Self { stage: Mutex::new(stage), is_seen: false.into() }
     }
 
+    /// Starts a collective. A message needs no such step.
+    pub fn post(&self, stream: Option<Stream>) -> Result<()> {
+        match &*self.stage.lock() {
+            Stage::Collective(request) => request.post(stream),
+            _ => Ok(()),
+        }
+    }
+
+    /// Describes the ranks that it waits for, as far as they are known.
+    pub fn late_ranks(&self) -> Vec<String> {
+        match &*self.stage.lock() {
+            Stage::Collective(request) => request.late_ranks(),
+            Stage::Transfer(transfer) => transfer.late_ranks(),
+            Stage::Unmatched(..) | Stage::Ended(_) => Vec::new(),
+        }
+    }
+
     /// How it ended, unless it is still running.
     pub fn outcome(&self) -> Option<Outcome> {
         let mut stage = self.stage.lock();
@@ -60,8 +77,11 @@ impl Operation {
     pub fn stop(&self, reason: Error) {
         let mut stage = self.stage.lock();
         match &*stage {
-            Stage::Collective(request) => request.stop(reason),
-            Stage::Transfer(transfer) => transfer.stop(reason),
+            Stage::Collective(request) => {
+                request.give_up(reason.clone());
+                *stage = Stage::Ended(request.outcome().unwrap_or(Err(reason)).map(|()| None));
+            }
+            Stage::Transfer(transfer) => transfer.give_up(reason),
             Stage::Unmatched(pairs, ticket) => {
                 pairs.withdraw(*ticket);
                 *stage = Stage::Ended(Err(reason));

@@ -7,13 +7,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tutti::raw::{self, ActiveSet, Options};
 use tutti_component::{CollType, Error, MemoryType, Rank, Result, bail, error};
 
-use crate::call::{Block, Call, Posted, Side};
+use crate::call::{Block, Call, Request, Side};
 
 /// This rank's end of a message.
 #[derive(Clone, Copy)]
@@ -21,7 +20,6 @@ pub struct Letter {
     pub data: Block,
     pub memory: MemoryType,
     pub tag: u32,
-    pub timeout: Duration,
 }
 
 /// The way from one rank of a team to another.
@@ -34,48 +32,46 @@ struct Route {
 }
 
 impl Route {
-    fn post(self, data: Block, memory: MemoryType, options: Options) -> Result<Posted> {
+    /// The request is standing, since only the Python package knows whether anyone waits for it.
+    fn post(self, data: Block, memory: MemoryType) -> Result<Request> {
         let (start, stride) = (self.from.min(self.to).into(), self.from.abs_diff(self.to).into());
         let active_set = Some(ActiveSet { start, stride, size: 2 });
-        let options = Options { tag: Some(self.tag), active_set, ..options };
-        Call::new(CollType::Bcast, Side::Whole(data), Side::NONE, self.from, memory)
-            .post(self.team, &options, None)
+        let options = Options { tag: Some(self.tag), active_set, standing: true, ..Options::default() };
+        Call::new(CollType::Bcast, Side::Whole(data), Side::NONE, self.from, memory).post(self.team, &options)
     }
 }
 
 struct Envelope {
     /// First, so that it stops before `len` is freed.
-    request: Posted,
+    request: Request,
     len: Box<AtomicU64>,
 }
 
 impl Envelope {
     /// A receiver's `len` is overwritten.
-    fn post(route: Route, len: usize, timeout: Option<Duration>) -> Result<Self> {
+    fn post(route: Route, len: usize) -> Result<Self> {
         let len = Box::new(AtomicU64::new(len as u64));
         let data = (len.as_ptr().expose_provenance(), size_of::<u64>());
-        let options = Options { standing: true, timeout, ..Options::default() };
-        Ok(Self { request: route.post(data, MemoryType::Host, options)?, len })
+        Ok(Self { request: route.post(data, MemoryType::Host)?, len })
     }
 }
 
 /// A message whose two ends are known.
 pub struct Transfer {
     envelope: Envelope,
-    data: Posted,
+    data: Request,
     len: usize,
     pub source: Rank,
 }
 
 impl Transfer {
     fn start(route: Route, letter: Letter) -> Result<Self> {
-        Self::behind(Envelope::post(route, letter.data.1, Some(letter.timeout))?, route, letter)
+        Self::behind(Envelope::post(route, letter.data.1)?, route, letter)
     }
 
     /// The core runs requests with one tag in the order of their posts, so the data follows the envelope.
     fn behind(envelope: Envelope, route: Route, letter: Letter) -> Result<Self> {
-        let options = Options { timeout: Some(letter.timeout), ..Options::default() };
-        let data = route.post(letter.data, letter.memory, options)?;
+        let data = route.post(letter.data, letter.memory)?;
         Ok(Self { envelope, data, len: letter.data.1, source: route.from })
     }
 
@@ -90,15 +86,19 @@ impl Transfer {
         match outcome {
             Ok(()) => self.data.outcome(),
             Err(error) => {
-                self.data.stop(error.clone());
+                self.data.give_up(error.clone());
                 Some(Err(error))
             }
         }
     }
 
-    pub fn stop(&self, reason: Error) {
-        self.data.stop(reason.clone());
-        self.envelope.request.stop(reason);
+    pub fn late_ranks(&self) -> Vec<String> {
+        self.data.late_ranks()
+    }
+
+    pub fn give_up(&self, reason: Error) {
+        self.data.give_up(reason.clone());
+        self.envelope.request.give_up(reason);
     }
 }
 
@@ -117,7 +117,6 @@ pub enum Receipt {
 struct Receive {
     source: Option<Rank>,
     letter: Letter,
-    since: Instant,
 }
 
 /// The state of a tag that has been used to receive from any source.
@@ -164,7 +163,7 @@ impl Pairs {
         }
         let tray = trays.entry(tag).or_default();
         tray.tickets += 1;
-        tray.waiting.insert(tray.tickets, Receive { source, letter, since: Instant::now() });
+        tray.waiting.insert(tray.tickets, Receive { source, letter });
         Ok(Receipt::Waiting(Ticket { tag, number: tray.tickets }))
     }
 
@@ -205,7 +204,7 @@ impl Pairs {
             let route = self.inbound(peer, tag);
             let envelope = match tray.envelopes.remove(&peer) {
                 Some(envelope) => envelope,
-                None => Envelope::post(route, 0, None)?,
+                None => Envelope::post(route, 0)?,
             };
             if envelope.request.outcome() == Some(Ok(())) {
                 tray.waiting.remove(&number);
@@ -218,21 +217,16 @@ impl Pairs {
         Ok(())
     }
 
-    /// Fails if a waiting receive has timed out, or has lost every peer that it accepts.
+    /// Fails if a waiting receive has lost every peer that it accepts.
     fn check_hope(&self, tray: &Tray, number: u64) -> Result<()> {
-        let Some(&Receive { source, letter: Letter { tag, timeout, .. }, since }) = tray.waiting.get(&number)
-        else {
-            return Ok(());
-        };
+        let Some(&Receive { source, .. }) = tray.waiting.get(&number) else { return Ok(()) };
         let loss = |peer| tray.envelopes.get(&peer)?.request.outcome()?.err();
         let peers = || {
             (0..self.team.size()).filter(|&peer| source.map_or(peer != self.team.rank(), |only| only == peer))
         };
-        let losses = || peers().filter_map(loss).map(|loss| format!("; {loss}")).collect::<String>();
         if peers().all(|peer| loss(peer).is_some()) {
-            bail!(Failed, "no rank is left to send with tag {tag}{}", losses());
-        } else if since.elapsed() >= timeout {
-            bail!(TimedOut, "a receive with tag {tag} timed out after {timeout:?}{}", losses());
+            let losses: String = peers().filter_map(loss).map(|loss| format!("; {loss}")).collect();
+            bail!(Failed, "no rank is left to send it{losses}");
         }
         Ok(())
     }
@@ -242,10 +236,8 @@ impl Pairs {
     }
 
     fn check_peer(&self, peer: Rank) -> Result<()> {
-        if peer == self.team.rank() {
-            bail!(InvalidParam, "rank {peer} cannot send to or receive from itself");
-        } else if peer >= self.team.size() {
-            bail!(InvalidParam, "rank {peer} is outside a group of {} ranks", self.team.size());
+        if peer == self.team.rank() || peer >= self.team.size() {
+            bail!(InvalidParam, "rank {peer} is not another rank of a group of {}", self.team.size());
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! The classes that Python sees. `_native.pyi` describes them.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -8,9 +9,13 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use tutti::raw::{self, Options};
-use tutti_component::{CollType, Error, MemoryType, Rank, ReduceOp, Scalar, Stream, error};
+use tutti::settings::Config;
+use tutti::settings::core::STALL_TIMEOUT;
+use tutti_component::{CollType, Error, MemoryType, Rank, ReduceOp, Scalar, Status, Stream, error};
+use tutti_ec_cpu::with_threads;
 
-use crate::call::{Block, Call, Side};
+use crate::call::{Block, Call, Request, Side};
+use crate::call_site::Recorder;
 use crate::driver::Driver;
 use crate::operation::{self, Outcome, Stage};
 use crate::pairs::{Letter, Pairs};
@@ -25,11 +30,23 @@ const SHORT_BYTES: usize = 1 << 20;
 pyo3::import_exception!(torch.distributed, DistBackendError);
 
 fn exception(error: Error) -> PyErr {
-    DistBackendError::new_err(format!("Tutti: {error}"))
+    DistBackendError::new_err(error.to_string())
 }
 
 fn duration(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX)
+}
+
+/// Programs look for the first words, which are Gloo's.
+#[pyfunction]
+fn timeout_message(seconds: f64, late_ranks: Vec<String>) -> String {
+    let preposition = if late_ranks.is_empty() { "" } else { " for " };
+    format!("Timed out waiting {:.0}ms{preposition}{}", seconds * 1e3, late_ranks.join("; and for "))
+}
+
+#[pyfunction]
+fn available_cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 fn memory(is_cuda: bool) -> MemoryType {
@@ -49,12 +66,14 @@ fn wait<T: Send>(
     py: Python<'_>,
     driver: &Driver,
     limit: Duration,
+    is_large: bool,
     outcome: impl Fn() -> Option<T> + Sync,
 ) -> PyResult<Option<T>> {
+    let threads = if is_large { driver.threads.load(Relaxed) } else { 1 };
     let start = Instant::now();
     loop {
         let left = limit.saturating_sub(start.elapsed());
-        let found = py.detach(|| driver.wait(left.min(SIGNAL_EVERY), &outcome));
+        let found = py.detach(|| with_threads(threads, || driver.wait(left.min(SIGNAL_EVERY), &outcome)));
         if found.is_some() || left <= SIGNAL_EVERY {
             return Ok(found);
         }
@@ -92,30 +111,69 @@ impl Collective {
 }
 
 #[pyclass(frozen, module = "tutti_ccl._native")]
-struct Context(Arc<Driver>);
+struct Context {
+    driver: Arc<Driver>,
+    recorder: Arc<Recorder>,
+    #[pyo3(get)]
+    stall_timeout: u64,
+}
 
 #[pymethods]
 impl Context {
     #[new]
-    fn new(py: Python<'_>, rank: Rank, size: Rank, allgather: Py<PyAny>) -> PyResult<Self> {
-        rendezvous::meet(py, rank, size, allgather)?.and_then(Driver::start).map(Self).map_err(exception)
+    fn new(
+        py: Python<'_>,
+        rank: Rank,
+        size: Rank,
+        allgather: Py<PyAny>,
+        interfaces: Option<&str>,
+        libraries: Vec<String>,
+    ) -> PyResult<Self> {
+        let mut config = Config::read(None);
+        if let Some(interfaces) = interfaces {
+            config.set("UCC_TL_TCP_IFACE", interfaces).map_err(exception)?;
+        }
+        let stall_timeout = config.core().number(&STALL_TIMEOUT).unwrap_or(0);
+        let context = rendezvous::connect(py, rank, size, allgather, config)?.map_err(exception)?;
+        let driver = Driver::start(context).map_err(exception)?;
+        _ = tutti::watch::testify();
+        Ok(Self {
+            driver,
+            recorder: Recorder::new(py, context.call_site(), libraries)?.into(),
+            stall_timeout,
+        })
     }
 
     fn team(&self, members: Vec<u64>, rank: Rank, identity: u64) -> PyResult<Team> {
-        let raw = raw::Team::from_map(self.0.context, &members, rank, Some(identity)).map_err(exception)?;
-        Ok(Team { raw, driver: self.0.clone(), pairs: Arc::new(Pairs::new(raw)) })
+        let raw =
+            raw::Team::from_map(self.driver.context, &members, rank, Some(identity)).map_err(exception)?;
+        Ok(Team {
+            raw,
+            driver: self.driver.clone(),
+            recorder: self.recorder.clone(),
+            pairs: Arc::new(Pairs::new(raw)),
+            is_destroyed: false.into(),
+        })
+    }
+
+    fn record_call_site(&self, py: Python<'_>) {
+        self.recorder.record(py, 2);
+    }
+
+    fn set_threads(&self, threads: usize) {
+        self.driver.threads.store(threads, Relaxed);
     }
 
     fn hurry(&self) {
-        self.0.hurry();
+        self.driver.hurry();
     }
 
-    fn next_ended(&self, py: Python<'_>) -> Vec<u64> {
-        py.detach(|| self.0.next_ended())
+    fn next_ended(&self, py: Python<'_>, seconds: f64) -> Option<Vec<u64>> {
+        py.detach(|| self.driver.next_ended(duration(seconds)))
     }
 
     fn close(&self, py: Python<'_>) {
-        py.detach(|| self.0.close());
+        py.detach(|| self.driver.close());
     }
 }
 
@@ -123,7 +181,10 @@ impl Context {
 struct Team {
     raw: raw::Team,
     driver: Arc<Driver>,
+    recorder: Arc<Recorder>,
     pairs: Arc<Pairs>,
+    /// Ends the blocking calls of other threads.
+    is_destroyed: AtomicBool,
 }
 
 #[pymethods]
@@ -136,77 +197,100 @@ impl Team {
         root: Rank,
         timeout: f64,
     ) -> PyResult<()> {
-        let py = collective.py();
         let call = collective.get().on(side(input)?, side(output)?, root, MemoryType::Host);
-        let (blocking, timeout) = (call.len() <= SHORT_BYTES, Some(duration(timeout)));
-        let options = Options { blocking, timeout, ..Options::default() };
-        let request = py.detach(|| call.post(self.raw, &options, None)).map_err(exception)?;
-        let outcome = match request.outcome() {
-            None => wait(py, &self.driver, Duration::MAX, || request.outcome())
-                .inspect_err(|_| request.stop(error!(Failed, "it was interrupted by a signal")))?,
-            ended => ended,
-        };
-        outcome.expect("a wait with no limit has an outcome").map_err(exception)
+        self.run_call(collective.py(), &call, timeout)
     }
 
-    #[allow(clippy::too_many_arguments)]
-    fn start(
+    fn allreduce(
+        &self,
+        collective: &Bound<'_, Collective>,
+        address: usize,
+        len: usize,
+        timeout: f64,
+    ) -> PyResult<()> {
+        let data = || Side::Whole((address, len));
+        // The skipped frames are the backend's method, `dist.all_reduce` and its decorator.
+        self.recorder.record(collective.py(), 3);
+        self.run_call(collective.py(), &collective.get().on(data(), data(), 0, MemoryType::Host), timeout)
+    }
+
+    fn init(
         &self,
         collective: &Bound<'_, Collective>,
         input: &Bound<'_, PyAny>,
         output: &Bound<'_, PyAny>,
         root: Rank,
-        timeout: f64,
-        stream: Option<usize>,
+        is_cuda: bool,
         owner: Py<PyAny>,
     ) -> PyResult<Operation> {
-        let call = collective.get().on(side(input)?, side(output)?, root, memory(stream.is_some()));
-        let options = Options { timeout: Some(duration(timeout)), ..Options::default() };
-        let request = collective.py().detach(|| call.post(self.raw, &options, stream.map(Stream)));
+        let call = collective.get().on(side(input)?, side(output)?, root, memory(is_cuda));
+        let request = collective.py().detach(|| call.init(self.raw, &Options::default()));
         // A stream stands still until the thread has seen to its call.
-        let is_urgent = stream.is_some() || call.len() > SHORT_BYTES;
+        let is_urgent = is_cuda || call.len() > SHORT_BYTES;
         Ok(self.operation(Stage::Collective(request.map_err(exception)?), is_urgent, owner))
     }
 
-    #[allow(clippy::too_many_arguments)]
     fn send(
         &self,
-        py: Python<'_>,
         data: Block,
         is_cuda: bool,
         peer: Rank,
         tag: u32,
-        timeout: f64,
-        owner: Py<PyAny>,
+        owner: Bound<'_, PyAny>,
     ) -> PyResult<Operation> {
-        let letter = Letter { data, memory: memory(is_cuda), tag, timeout: duration(timeout) };
-        let transfer = py.detach(|| self.pairs.send(peer, letter)).map_err(exception)?;
-        Ok(self.operation(Stage::Transfer(transfer), data.1 > SHORT_BYTES, owner))
+        let letter = Letter { data, memory: memory(is_cuda), tag };
+        let transfer = owner.py().detach(|| self.pairs.send(peer, letter)).map_err(exception)?;
+        Ok(self.operation(Stage::Transfer(transfer), data.1 > SHORT_BYTES, owner.unbind()))
     }
 
-    #[allow(clippy::too_many_arguments)]
     fn receive(
         &self,
-        py: Python<'_>,
         data: Block,
         is_cuda: bool,
         peer: Option<Rank>,
         tag: u32,
-        timeout: f64,
-        owner: Py<PyAny>,
+        owner: Bound<'_, PyAny>,
     ) -> PyResult<Operation> {
-        let letter = Letter { data, memory: memory(is_cuda), tag, timeout: duration(timeout) };
-        let receipt = py.detach(|| self.pairs.receive(peer, letter)).map_err(exception)?;
-        Ok(self.operation(Stage::receiving(&self.pairs, receipt), data.1 > SHORT_BYTES, owner))
+        let letter = Letter { data, memory: memory(is_cuda), tag };
+        let receipt = owner.py().detach(|| self.pairs.receive(peer, letter)).map_err(exception)?;
+        Ok(self.operation(Stage::receiving(&self.pairs, receipt), data.1 > SHORT_BYTES, owner.unbind()))
     }
 
     fn destroy(&self) {
+        self.is_destroyed.store(true, Relaxed);
         self.pairs.close();
         _ = self.raw.destroy();
     }
 }
 
 impl Team {
+    #[inline]
+    fn run_call(&self, py: Python<'_>, call: &Call, timeout: f64) -> PyResult<()> {
+        let options = Options { blocking: call.len() <= SHORT_BYTES, ..Options::default() };
+        let request = py.detach(|| call.post(self.raw, &options)).map_err(exception)?;
+        if request.outcome().is_none() {
+            self.finish(py, &request, timeout, !options.blocking)?;
+        }
+        request.outcome().expect("it has ended or been given up").map_err(exception)
+    }
+
+    /// Waits for a blocking call, and gives it up if that fails.
+    fn finish(&self, py: Python<'_>, request: &Request, timeout: f64, is_large: bool) -> PyResult<()> {
+        let is_over = || (request.outcome().is_some() || self.is_destroyed.load(Relaxed)).then_some(());
+        match wait(py, &self.driver, duration(timeout), is_large, is_over) {
+            Ok(Some(())) if request.outcome().is_some() => {}
+            Ok(Some(())) => request.give_up(error!(Failed, "the group was destroyed")),
+            Ok(None) => py.detach(|| {
+                request.give_up(Error::new(Status::TimedOut, timeout_message(timeout, request.late_ranks())))
+            }),
+            Err(raised) => {
+                request.give_up(error!(Failed, "it was interrupted by a signal"));
+                return Err(raised);
+            }
+        }
+        Ok(())
+    }
+
     fn operation(&self, stage: Stage, is_urgent: bool, owner: Py<PyAny>) -> Operation {
         let shared = Arc::new(operation::Operation::new(stage));
         Operation { shared, driver: self.driver.clone(), is_urgent, _owner: owner }
@@ -232,12 +316,17 @@ struct Operation {
 
 #[pymethods]
 impl Operation {
+    fn post(&self, py: Python<'_>, stream: Option<usize>) -> PyResult<()> {
+        py.detach(|| self.shared.post(stream.map(Stream))).map_err(exception)
+    }
+
     fn has_ended(&self) -> bool {
         self.look().is_some()
     }
 
     fn wait(&self, py: Python<'_>, seconds: f64) -> PyResult<bool> {
-        Ok(self.has_ended() || wait(py, &self.driver, duration(seconds), || self.look())?.is_some())
+        Ok(self.has_ended()
+            || wait(py, &self.driver, duration(seconds), self.is_urgent, || self.look())?.is_some())
     }
 
     fn result(&self) -> PyResult<Option<Rank>> {
@@ -251,8 +340,12 @@ impl Operation {
         }
     }
 
-    fn stop(&self, reason: &str) {
-        self.shared.stop(error!(Failed, "{reason}"));
+    fn late_ranks(&self, py: Python<'_>) -> Vec<String> {
+        py.detach(|| self.shared.late_ranks())
+    }
+
+    fn stop(&self, reason: &str, is_timeout: bool) {
+        self.shared.stop(Error::new(if is_timeout { Status::TimedOut } else { Status::Failed }, reason));
     }
 }
 
@@ -270,13 +363,15 @@ impl Drop for Operation {
         if self.driver.is_inherited() {
             std::mem::forget(self.shared.clone());
         } else {
-            self.stop("it was abandoned");
+            self.stop("it was abandoned", false);
         }
     }
 }
 
 #[pymodule(name = "_native")]
 fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(timeout_message, module)?)?;
+    module.add_function(wrap_pyfunction!(available_cores, module)?)?;
     module.add_class::<Collective>()?;
     module.add_class::<Context>()?;
     module.add_class::<crate::memory::Memory>()?;

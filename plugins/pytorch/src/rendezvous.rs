@@ -46,11 +46,16 @@ impl Oob for Channel {
     }
 }
 
-/// Meets the other ranks. The outer error is what `allgather` raised.
-pub fn meet(py: Python<'_>, rank: Rank, size: Rank, allgather: Py<PyAny>) -> PyResult<Result<Context>> {
+/// Connects to the other ranks. The outer error is what `allgather` raised.
+pub fn connect(
+    py: Python<'_>,
+    rank: Rank,
+    size: Rank,
+    allgather: Py<PyAny>,
+    mut config: Config,
+) -> PyResult<Result<Context>> {
     let mut channel = Channel { rank, size, allgather, raised: None };
     let met = py.detach(|| {
-        let mut config = Config::read(None);
         // A failure is an exception, whatever the environment holds for MPI programs.
         config.set("UCC_ON_ERROR", "return")?;
         let library = Library::new(config.clone(), Threading::MULTIPLE)?;

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.tensor  # `assert_close` imports it, and here that happens once for all ranks.
 from torch._C._distributed_c10d import FileStore, Store
 
 # It only ends a test that has hung.
@@ -47,6 +48,10 @@ def join(rank: int, size: int, backend: str = "tutti", timeout: timedelta = PATI
 
 def world() -> Any:
     return dist.group.WORLD
+
+
+def backend() -> Any:
+    return world()._get_backend(torch.device("cpu"))
 
 
 def _rank(body: Body, rank: int, size: int, directory: str, joins: bool, settings: dict[str, str]) -> None:

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from jobs import assert_equal, on_ranks, run, world
+from jobs import assert_equal, backend, on_ranks, run, world
 from torch import Tensor
 from torch._C._distributed_c10d import _make_nccl_premul_sum
 from torch.distributed import ReduceOp
@@ -205,6 +205,8 @@ def test_tensors_of_unusual_kinds(rank: int, size: int) -> None:
     conjugate, part = torch.tensor([1j, 2j]).conj(), torch.zeros(1, dtype=torch.complex64)
     dist.reduce_scatter_tensor(part, conjugate)
     assert part.item() == -2j * (rank + 1)
+    dist.reduce_scatter_tensor(part.conj(), conjugate)
+    assert part.item() == 2j * (rank + 1)
 
     with torch.inference_mode():
         frozen = torch.ones(4)[::2]
@@ -231,6 +233,10 @@ def test_inputs_that_share_memory_with_outputs(rank: int, size: int) -> None:
     whole = values(rank, size, width)
     dist.all_gather_into_tensor(whole, whole[rank : rank + 1])
     assert_equal(whole, torch.stack([values(peer, size, width)[peer] for peer in range(size)]))
+
+    for twice in (torch.ones(4), torch.ones(4).to(torch.float8_e5m2)):
+        dist.all_reduce_coalesced([twice, twice[1:]])
+        assert twice.tolist() == [3] * 4
 
     whole, expected = values(rank, size, width), values(rank, size, width)
     dist.reduce_scatter_tensor(whole[rank], whole)
@@ -275,6 +281,23 @@ def test_the_methods_of_a_group_in_their_short_forms(rank: int, size: int) -> No
     joined = group._end_coalescing(own.device)
     assert [tensor.item() for tensor in joined.get_future().wait()] == [0, 1, 1, 3]
     assert joined.is_completed() and joined.is_success()
+
+
+@on_ranks(2)
+def test_several_tensors_from_each_rank(rank: int, size: int) -> None:
+    def own() -> list[Tensor]:
+        return [torch.tensor([2 * rank + index]) for index in range(2)]
+
+    tensors = own()
+    backend().allreduce(tensors).wait()
+    assert [tensor.item() for tensor in tensors] == [6, 6]
+    tensors, opts = own(), dist.BroadcastOptions()
+    opts.rootRank = opts.rootTensor = 1
+    backend().broadcast(tensors, opts).wait()
+    assert [tensor.item() for tensor in tensors] == [3, 3]
+    lists = [[torch.tensor([-1]) for _ in range(4)] for _ in range(2)]
+    backend().allgather(lists, own()).wait()
+    assert [torch.cat(outputs).tolist() for outputs in lists] == [[0, 1, 2, 3]] * 2
 
 
 @on_ranks(3)
@@ -329,20 +352,23 @@ def test_bad_arguments_are_refused_and_leave_the_group_usable(rank: int, size: i
         ("3 elements are not 2 for each of 2", lambda: dist.all_gather_into_tensor(three, two)),
         ("3 elements are not 2 for each of 2", lambda: dist.reduce_scatter_tensor(two, three)),
         ("must share a dtype", lambda: dist.all_gather_into_tensor(four.int(), two)),
-        ("the list has 1 tensors", lambda: dist.all_gather([two], two)),
-        ("of the list has 3 elements, not 2", lambda: dist.reduce_scatter(two, [three, three])),
+        ("the list has 1 entries", lambda: dist.all_gather([two], two)),
+        (
+            "invalid tensor size at index .: 3 elements, not 2",
+            lambda: dist.reduce_scatter(two, [three, three]),
+        ),
         ("3 rows do not divide", lambda: dist.all_to_all_single(three, three)),
         ("do not share 4 rows", lambda: dist.all_to_all_single(four, four, [2, 2], [5, -1])),
-        ("not those on meta", lambda: dist.all_reduce(two.to("meta"))),
-        ("must share a device", lambda: dist.all_gather_into_tensor(four, two.to("meta"))),
-        ("no tensor of layout", lambda: dist.broadcast(two.to_sparse(), 0)),
+        ("not those on meta", lambda: backend().allreduce(two.to("meta"))),
+        ("must share a device", lambda: backend().all_gather_single(four, two.to("meta"))),
+        ("no tensor of layout", lambda: backend().broadcast(two.to_sparse(), 0)),
         ("root 2 is outside", lambda: dist.broadcast(two, 2)),
         ("a tag is from 0", lambda: dist.isend(two, 1 - rank, tag=-1)),
-        ("cannot send to or receive from itself", lambda: dist.isend(two, rank)),
         ("rank 2 is outside a group", lambda: dist.irecv(two, 2)),
     ]
     for message, call in refusals:
-        with pytest.raises((ValueError, dist.DistBackendError), match=message):
+        with pytest.raises(ValueError, match=message) as raised:
             call()
+        assert isinstance(raised.value, RuntimeError)
     dist.all_reduce(two)
     assert two.tolist() == [2, 2]

@@ -3,9 +3,12 @@
 import os
 import subprocess
 import sys
+import threading
+import time
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jobs
 import pytest
@@ -55,7 +58,7 @@ def test_subgroups_and_meshes_share_one_context(rank: int, size: int) -> None:
             assert (dist.recv(data, group=pair), data.item()) == (3, 3)
         else:
             dist.send(data, 2, pair)
-    assert (sum_of_ranks(), dist.get_backend(), jobs.world().name()) == (6, "tutti", "tutti")
+    assert (sum_of_ranks(), dist.get_backend()) == (6, "tutti")
     assert threads().count("tutti-progress") <= 1
 
 
@@ -94,6 +97,86 @@ def test_destroying_a_group_ends_its_work(rank: int, size: int) -> None:
     with pytest.raises(RuntimeError, match="aborted"):
         future.wait()
     jobs.signal("aborted")
+
+
+@on_ranks(2)
+def test_an_abort_ends_the_blocking_call_of_another_thread(rank: int, size: int) -> None:
+    group = dist.new_group()
+    if rank == 0:
+        threading.Timer(0.2, group.abort).start()
+        with pytest.raises(dist.DistBackendError, match="destroyed"):
+            dist.all_reduce(torch.ones(1), group=group)
+    dist.barrier()
+
+
+@on_ranks(3)
+def test_a_group_ends_only_once_its_late_peers_are_served(rank: int, size: int) -> None:
+    summed, sent = torch.ones(1 << 20), torch.full((1 << 22,), float(rank))
+    if rank:
+        dist.all_reduce(summed, async_op=True)
+        dist.isend(sent, 0)
+        # These are never matched, and must hold nobody up.
+        dist.isend(sent, 3 - rank)
+        dist.irecv(torch.ones(1), 0)
+        with mock.patch("tutti_ccl._communicator._GRACE", 0):
+            jobs.signal(f"{rank} is ending")
+            began = time.monotonic()
+            dist.destroy_process_group()
+        assert time.monotonic() - began < jobs.PATIENCE.total_seconds()
+        return
+    for peer in (1, 2):
+        jobs.await_signal(f"{peer} is ending")
+    time.sleep(0.3)
+    dist.all_reduce(summed)
+    for peer in (1, 2):
+        dist.recv(sent, peer)
+        assert (summed.min(), sent.min()) == (3, peer)
+
+
+@on_ranks(2, joins=False)
+def test_set_up_leaves_no_key_in_the_store(rank: int, size: int) -> None:
+    if rank == 0:
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        jobs.store().set("port", str(store.port))
+    else:
+        store = dist.TCPStore("127.0.0.1", int(jobs.store().get("port")))
+    dist.init_process_group("tutti", store=store, rank=rank, world_size=size)
+    assert not [key for key in store.list_keys() if "tutti" in key]
+    dist.barrier()
+
+
+@on_ranks(2, joins=False)
+def test_each_device_gets_the_backend_that_is_named_for_it(rank: int, size: int) -> None:
+    for index, (backends, expected) in enumerate(
+        [("cpu:gloo,cuda:tutti", "gloo"), ("cuda:tutti,cpu:gloo", "gloo"), ("cpu:tutti,cuda:gloo", "tutti")]
+    ):
+        dist.init_process_group(
+            backends, store=PrefixStore(str(index), jobs.store()), rank=rank, world_size=size
+        )
+        for group in (jobs.world(), dist.new_group()):
+            with torch.autograd.profiler.profile() as profile:
+                assert sum_of_ranks(group) == 1
+                dist.barrier(group)
+            assert [event.name for event in profile.function_events if ":all_reduce" in event.name] == [
+                f"{expected}:all_reduce"
+            ]
+            assert (type(group._get_backend(torch.device("cuda"))) is dist.ProcessGroupGloo) == (
+                expected == "tutti"
+            )
+        dist.destroy_process_group()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="PyTorch has no Backend in Python yet")
+@on_ranks(3)
+def test_what_only_a_real_backend_gets(rank: int, size: int) -> None:
+    data = torch.full((2,), rank + 1.0)
+    _, work = torch.ops.c10d.broadcast_([data], jobs.world().boxed(), 2, 0, True, -1)
+    dist.Work.unbox(work).wait()
+    assert data.tolist() == [3, 3]
+    dist.monitored_barrier()
+    part = jobs.world().split_group([0, 2] if rank != 1 else [1], group_name="part")
+    part.allreduce(data).wait()
+    assert data.tolist() == [3 if rank == 1 else 6] * 2
 
 
 def test_the_example_trains_under_torchrun() -> None:

@@ -1,5 +1,7 @@
 """Sends and receives."""
 
+import time
+from datetime import timedelta
 from typing import Any
 
 import jobs
@@ -113,7 +115,7 @@ def test_a_receive_from_any_source_fails_only_once_no_sender_is_left(rank: int, 
         jobs.signal("posted")
         work.wait()
         assert (data.item(), work._source_rank()) == (2, 2)
-        with pytest.raises(dist.DistBackendError, match="no rank is left to send with tag 0"):
+        with pytest.raises(dist.DistBackendError, match="recv from any rank with tag 0: no rank is left"):
             dist.recv(data)
 
 
@@ -127,4 +129,56 @@ def test_a_message_of_another_size_is_an_error(rank: int, size: int) -> None:
             jobs.await_signal(f"sent {tag}")
             with pytest.raises(dist.DistBackendError, match=f"sent {4 * sent} bytes to a tensor of"):
                 dist.recv(torch.ones(expected), 0, tag=tag)
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_a_rank_sends_to_itself(rank: int, size: int) -> None:
+    boxes = [torch.zeros(2, 2)[:, 0] for _ in range(3)]
+    early = start(dist.irecv, boxes[0], rank)
+    future = early.get_future()
+    for number, tag in [(1.0, 0), (2.0, 5), (3.0, 0)]:
+        data = torch.full((2,), number)
+        start(dist.isend, data, rank, tag=tag).wait()
+        data.zero_()
+    future.wait()
+    start(dist.irecv, boxes[1], rank).wait()
+    start(dist.irecv, boxes[2], rank, tag=5).wait()
+    assert [box.tolist() for box in boxes] == [[1, 1], [3, 3], [2, 2]]
+    dist.isend(torch.ones(1), rank)
+    with pytest.raises(dist.DistBackendError, match="sent 4 bytes to a tensor of 8"):
+        start(dist.irecv, boxes[0], rank).wait()
+
+
+@on_ranks(2, UCC_STALL_TIMEOUT="0")
+def test_a_timeout_counts_from_the_wait(rank: int, size: int) -> None:
+    """Nobody waits while the timeout is short, so the test needs no rank to be quick."""
+    group: Any = dist.new_group(timeout=timedelta(milliseconds=10))
+    received, summed = torch.zeros(1), torch.ones(1)
+    if rank == 1:
+        jobs.await_signal("slept")
+        group.set_timeout(jobs.PATIENCE)
+        dist.send(torch.ones(1), 0, group)
+        dist.all_reduce(summed, group=group)
+        return
+    works = [start(dist.irecv, received, 1, group), dist.all_reduce(summed, group=group, async_op=True)]
+    time.sleep(0.6)
+    assert not works[0].is_completed()
+    dist.distributed_c10d._set_pg_timeout(jobs.PATIENCE, group)
+    jobs.signal("slept")
+    assert all(work.wait() for work in works)
+    assert (received.item(), summed.item()) == (1, 2)
+
+
+@on_ranks(3)
+def test_a_monitored_barrier_names_the_late_ranks(rank: int, size: int) -> None:
+    jobs.world().monitored_barrier(jobs.PATIENCE)
+    if rank == 0:
+        jobs.await_signal("1 is about to enter")
+        with pytest.raises(RuntimeError, match="Ranks (1, )?2 failed to pass monitoredBarrier in 200 ms"):
+            jobs.world().monitored_barrier(timedelta(milliseconds=200), wait_all_ranks=True)
+    elif rank == 1:
+        jobs.signal("1 is about to enter")
+        with pytest.raises(RuntimeError, match="Rank 1 successfully reached monitoredBarrier"):
+            jobs.world().monitored_barrier()
     dist.barrier()

@@ -5,6 +5,7 @@ order, and nothing of what a GPU then does.
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -22,8 +23,11 @@ def log() -> Iterator[Any]:
     log = mock.Mock()
     log.current.cuda_stream, log.side.cuda_stream = 1, 2
     log.batch.held, log.batch.steps = [log.tensor], [("allreduce", "in", "out", 0)]
-    log.operation = log.team.start.return_value
+    log.operation = log.team.init.return_value
+    log.session.tokens, log.session.pending = itertools.count(), {}
+    log.batch.end_event, log.timeout = None, 9
     log.operation.has_ended.return_value = False
+    log.operation.late_ranks.return_value = []
 
     @contextlib.contextmanager
     def on(stream: Any) -> Iterator[None]:
@@ -42,42 +46,53 @@ def log() -> Iterator[Any]:
 
 
 def calls(log: Any) -> list[str]:
-    names = [name for name, _, _ in log.mock_calls if "has_ended" not in name]
+    names = [
+        name.replace("team.init()", "operation") for name, _, _ in log.mock_calls if "has_ended" not in name
+    ]
     log.reset_mock()
     return names
 
 
 def test_an_asynchronous_call_runs_on_the_side_stream(log: Any) -> None:
-    work = Streams(log.session, log.team).launch(log.batch, [], True, 9)
+    work = Streams().launch(log, log.batch, [], True, 9)
     log.side.wait_stream.assert_called_once_with(log.current)
     log.tensor.record_stream.assert_called_once_with(log.side)
-    log.team.start.assert_called_once_with("allreduce", "in", "out", 0, 9, 2, log.batch)
+    log.team.init.assert_called_once_with("allreduce", "in", "out", 0, True, log.batch)
+    log.operation.post.assert_called_once_with(2)
     assert calls(log) == [
-        *("side.wait_stream", "tensor.record_stream", "side.enter", "team.start", "batch.deliver"),
-        *("side.leave", "side.record_event", "session.adopt"),
+        *(
+            "side.wait_stream",
+            "tensor.record_stream",
+            "side.enter",
+            "batch.prepare",
+            "team.init",
+            "operation.post",
+            "batch.deliver",
+        ),
+        *("side.leave", "side.record_event", "operation.hand_over"),
     ]
     work.wait()
     log.current.wait_event.assert_called_once_with(log.side.record_event.return_value)
     assert calls(log) == ["current.wait_event"]
     with pytest.raises(dist.DistBackendError, match="the wait timed out"):
-        work.wait(timedelta(seconds=1))
+        work.wait(timedelta(milliseconds=1))
 
 
 def test_a_blocking_call_runs_on_the_current_stream(log: Any) -> None:
-    Streams(log.session, log.team).launch(log.batch, [], False, 9)
-    log.team.start.assert_called_once_with("allreduce", "in", "out", 0, 9, 1, log.batch)
+    Streams().launch(log, log.batch, [], False, 9)
+    log.operation.post.assert_called_once_with(1)
     assert calls(log) == [
-        *("current.enter", "team.start", "batch.deliver", "current.leave"),
-        *("current.record_event", "session.adopt"),
+        *("current.enter", "batch.prepare", "team.init", "operation.post", "batch.deliver", "current.leave"),
+        *("current.record_event", "operation.hand_over"),
     ]
 
 
 def test_a_failure_after_the_wait_is_raised_by_the_next_call(log: Any) -> None:
-    streams = Streams(log.session, log.team)
-    work = streams.launch(log.batch, [], False, 9)
+    streams = Streams()
+    work = streams.launch(log, log.batch, [], False, 9)
     work.wait()
     log.operation.has_ended.return_value = True
     log.operation.result.side_effect = dist.DistBackendError("rank 1 died")
     work.settle()
     with pytest.raises(dist.DistBackendError, match="rank 1 died"):
-        streams.launch(log.batch, [], False, 9)
+        streams.launch(log, log.batch, [], False, 9)

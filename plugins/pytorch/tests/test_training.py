@@ -97,3 +97,14 @@ def test_dtensor_redistributes(rank: int, size: int) -> None:
         assert torch.equal(tensor.full_tensor(), whole)
     summed = DTensor.from_local(whole, mesh, [Partial()]).redistribute(placements=[Shard(1)])
     assert torch.equal(summed.full_tensor(), whole * size)
+
+
+@on_ranks(2)
+def test_a_compiled_function_communicates(rank: int, size: int) -> None:
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def double_and_sum(data: torch.Tensor) -> torch.Tensor:
+        doubled = data * 2
+        dist.all_reduce(doubled)
+        return doubled + 1
+
+    assert double_and_sum(torch.ones(2)).tolist() == [5, 5]

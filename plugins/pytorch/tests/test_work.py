@@ -7,12 +7,15 @@ import time
 import weakref
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 import jobs
 import pytest
 import torch
 import torch.distributed as dist
 from jobs import on_ranks
+from test_groups import threads
+from tutti_ccl._cores import share
 
 # Far more than a rank's buffers hold, so a call needs progress on every rank.
 LARGE = 1 << 22
@@ -124,3 +127,63 @@ def test_threads_use_their_own_groups_at_once(rank: int, size: int) -> None:
     for thread in threads:
         thread.join()
     assert totals == [2**20] * 3
+
+
+@on_ranks(2)
+def test_calls_on_one_tensor_run_in_order_and_never_block_the_caller(rank: int, size: int) -> None:
+    if rank == 1:
+        jobs.await_signal("issued")
+    dense, strided, line = torch.ones(LARGE // 4), torch.ones(8)[::2], torch.ones(1, dtype=torch.int32)
+    gathered, received = torch.zeros(8), torch.zeros(4)
+    for data in (dense, strided, dense[5:], strided):
+        dist.all_reduce(data, async_op=True)
+    dist.all_gather_into_tensor(gathered, strided, async_op=True)
+    # The second message must not overtake the first, which waits for the sums.
+    dist.isend(strided, 1 - rank)
+    dist.isend(torch.zeros(4), 1 - rank)
+    for _ in range(1200):
+        last = dist.all_reduce(line, dist.ReduceOp.MAX, async_op=True)
+    jobs.signal("issued")
+    dist.all_reduce(dense)
+    assert (dense[:5].unique().tolist(), dense[5:].unique().tolist()) == ([4], [8])
+    for expected in (4, 0):
+        dist.recv(received, 1 - rank)
+        assert received.tolist() == [expected] * 4
+    dist.barrier(async_op=True).get_future().wait()
+    assert gathered.tolist() == [4] * 8 and last.is_completed()
+
+
+@on_ranks(2)
+def test_the_profiler_shows_each_call(rank: int, size: int) -> None:
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        dist.all_reduce(torch.ones(3))
+        dist.broadcast(torch.ones(5), 0, async_op=True).wait()
+        (dist.recv if rank else dist.send)(torch.ones(7), 1 - rank)
+    events = {event.name: event.input_shapes for event in profile.function_events if "tutti:" in event.name}
+    message = "tutti:recv" if rank else "tutti:send"
+    assert events == {"tutti:all_reduce": [[3]], "tutti:broadcast": [[5]], message: [[7]]}
+
+
+def test_cores_are_shared_out_among_the_ranks_that_may_use_them() -> None:
+    assert share(0xFF, [0xFF] * 3, 8) == 2
+    assert share(0x0F, [0x0F, 0xF0], 4) == 4
+    assert share(0xFF, [0xFF, 0x03], 8) == 7
+    assert share(0xFF, [0xFF] * 2, 5) == 2
+    assert share(0x01, [0x01] * 2, 1) == 1
+
+
+@on_ranks(2)
+def test_only_a_rank_with_threads_and_cores_splits_a_large_call(rank: int, size: int) -> None:
+    data = torch.rand(LARGE, generator=torch.Generator().manual_seed(rank))
+    results = []
+    for cores, torch_threads, helpers in [(1, 3, 0), (3, 1, 0), (2, 3, 1)]:
+        results.append(data.clone())
+        jobs.backend().session.cores = cores
+        with mock.patch("torch.get_num_threads", return_value=torch_threads):
+            dist.all_reduce(results[-1])
+        deadline = time.monotonic() + jobs.PATIENCE.total_seconds()
+        # A new thread takes a moment to name itself.
+        while threads().count("tutti-helper") < helpers and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert threads().count("tutti-helper") == helpers
+    assert torch.equal(results[0], results[2])

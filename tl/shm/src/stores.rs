@@ -21,6 +21,9 @@ const MARGIN: u32 = 2;
 /// The evidence from which messages stream, and half of the most that is kept.
 const CONVINCED: u8 = 4;
 
+/// From this size on the executor makes even an ordinary copy, since it may split it over threads.
+const EXECUTOR_FROM: usize = 16 << 10;
+
 pub struct Stores {
     executor: Arc<dyn Executor>,
     /// The time of the last trial of streaming stores.
@@ -91,7 +94,8 @@ impl Stores {
 
     #[inline]
     fn copy(&self, dst: Span, src: Span, store: Store) {
-        if store == Store::Cached || self.executor.copy(dst, src, store).is_err() {
+        if store == Store::Cached && dst.len() < EXECUTOR_FROM || self.executor.copy(dst, src, store).is_err()
+        {
             dst.copy_from(src);
         }
     }

@@ -11,6 +11,7 @@ mod barrier;
 mod components;
 mod connecting;
 mod context;
+mod diagnosis;
 mod graph;
 mod group;
 mod init;
@@ -46,6 +47,8 @@ pub use placement::would_be_crowded;
 pub use request::{ActiveSet, Callback, Options, Request};
 pub use team::{PendingTeam, Team};
 pub use trial::Outlook;
+
+pub use crate::watch::CallSite;
 
 /// Folds `word` into a 64-bit identity. It is the same on every rank and in every build.
 pub(crate) fn mix(identity: u64, word: u64) -> u64 {

@@ -395,7 +395,7 @@ impl Scheduler {
         status
     }
 
-    fn describe(&self, team: tutti_component::TeamId, peer: PeerId) -> String {
+    pub(super) fn describe(&self, team: tutti_component::TeamId, peer: PeerId) -> String {
         let rank = self.teams[team].peers.iter().position(|&member| member == peer).unwrap_or_default();
         format!("rank {rank} ({})", self.teams.peers.placement(peer))
     }

@@ -133,6 +133,18 @@ impl Request {
         });
     }
 
+    /// Like `abort`, but it fails on the other ranks too, even if it is standing or was never posted.
+    pub fn give_up(&self, reason: Error) {
+        self.context.with_if_open(|core| core.give_up(self.task, reason));
+    }
+
+    /// Describes each other member that has not entered it: where it runs, and its last call.
+    /// This blocks for 2 s if a member does not answer, and for up to 20 s if many do not.
+    pub fn late_ranks(&self) -> Vec<String> {
+        let answer = self.context.with_if_open(|core| core.ask_who_is_late(self.task)).flatten();
+        answer.and_then(|answer| answer.recv().ok()).unwrap_or_default()
+    }
+
     /// Why it failed.
     fn failure(&self) -> Error {
         if self.context.is_inherited() {

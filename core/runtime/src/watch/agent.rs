@@ -91,6 +91,7 @@ impl Agent {
                     }
                     Command::Announce(failure) => self.announce(failure),
                     Command::Inquire(suspicion) => self.look_into(suspicion),
+                    Command::CallRoll(roll) => self.open(Purpose::RollCall(roll)),
                     Command::Publish(choice) => self.on_event(Event::Choice(self.endpoint, choice), None),
                     Command::Leave(fate, _done) => return self.leave(fate),
                 }
@@ -208,7 +209,8 @@ impl Agent {
                 self.note_stall(name, false);
             }
         }
-        Answer { id, history, is_stuck: is_polling && progress.is_stuck, will_report }
+        let call_site = self.shared.call_site.get();
+        Answer { id, history, call_site, is_stuck: is_polling && progress.is_stuck, will_report }
     }
 
     fn look_into(&mut self, suspicion: Suspicion) {
@@ -254,6 +256,7 @@ impl Agent {
             (Findings { mesh: &self.mesh, answers: &inquiry.answers }, inquiry.members());
         let &Suspicion { name, signature, rank, concern, .. } = match &inquiry.purpose {
             Purpose::Suspicion(suspicion) => suspicion,
+            Purpose::RollCall(roll) => return roll.reply.send(findings.late(roll)).unwrap_or(()),
             Purpose::Status(link, _) => {
                 let report = findings.status(members, &self.shared.teams.lock());
                 return self.mesh.send(*link, &Frame::StatusReport(report));

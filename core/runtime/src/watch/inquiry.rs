@@ -10,7 +10,7 @@ use super::history::Sighting;
 use super::journal::State;
 use super::mesh::{LinkId, Mesh};
 use super::protocol::{Answer, Endpoint, Frame, Question, Stall};
-use super::{Concern, Suspicion};
+use super::{Concern, RollCall, Suspicion};
 
 /// The members that are asked at once, and by a rank that only waits in all.
 const WINDOW: usize = 7;
@@ -21,6 +21,7 @@ pub const CENSUS_TIME: Duration = Duration::from_secs(20);
 
 pub enum Purpose {
     Suspicion(Suspicion),
+    RollCall(RollCall),
     /// The connection of `tutti status`, and the ranks to report on.
     Status(LinkId, Vec<Endpoint>),
 }
@@ -60,7 +61,7 @@ impl Inquiry {
     pub fn new(id: u64, purpose: Purpose, own: (Endpoint, Answer), mesh: &Mesh) -> Self {
         let (members, rank) = match &purpose {
             Purpose::Suspicion(suspicion) => (&suspicion.members, suspicion.rank as usize),
-            Purpose::Status(_, members) => (members, 0),
+            Purpose::RollCall(RollCall { members, .. }) | Purpose::Status(_, members) => (members, 0),
         };
         let size = members.len();
         let is_watched =
@@ -77,14 +78,16 @@ impl Inquiry {
 
     pub fn members(&self) -> &[Endpoint] {
         match &self.purpose {
-            Purpose::Suspicion(Suspicion { members, .. }) | Purpose::Status(_, members) => members,
+            Purpose::Suspicion(Suspicion { members, .. })
+            | Purpose::RollCall(RollCall { members, .. })
+            | Purpose::Status(_, members) => members,
         }
     }
 
     pub fn suspicion(&self) -> Option<&Suspicion> {
         match &self.purpose {
             Purpose::Suspicion(suspicion) => Some(suspicion),
-            Purpose::Status(..) => None,
+            Purpose::RollCall(_) | Purpose::Status(..) => None,
         }
     }
 

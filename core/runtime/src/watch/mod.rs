@@ -5,6 +5,7 @@
 //! `News` and sets a flag, and the thread that makes progress acts on them.
 
 mod agent;
+mod call_site;
 mod gossip;
 mod history;
 mod inquiry;
@@ -38,6 +39,7 @@ use rustix::time::{ClockId, clock_gettime};
 use tutti_component::{CallName, Error, Rank, Result, TeamId, bail, error};
 use tutti_net::{Address, AtExit, Interfaces, Key, Listener};
 
+pub use self::call_site::CallSite;
 pub(crate) use self::history::Sighting;
 use self::journal::{Journal, Spill};
 pub(crate) use self::journal::{Signature, State};
@@ -92,6 +94,15 @@ pub(crate) struct Suspicion {
     pub concern: Concern,
 }
 
+/// Asks which members have not entered a call, for a client that keeps its own timeouts.
+pub(crate) struct RollCall {
+    pub name: CallName,
+    pub members: Vec<Endpoint>,
+    /// The rank of each member, as the client numbers them.
+    pub ranks: Vec<usize>,
+    pub reply: Sender<Vec<String>>,
+}
+
 /// What the thread that makes progress last saw. The times are those of [`now`].
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Progress {
@@ -116,6 +127,7 @@ enum Command {
     Meet(Vec<Endpoint>, Vec<Contact>, Interfaces),
     Announce(Failure),
     Inquire(Suspicion),
+    CallRoll(RollCall),
     Publish(u64),
     /// The sender is dropped once the goodbye is out.
     Leave(Fate, Sender<()>),
@@ -129,6 +141,7 @@ struct Shared {
     journal: Arc<JournalFile>,
     spill: Arc<Spill>,
     progress: Mutex<Progress>,
+    call_site: Arc<CallSite>,
     has_news: AtomicBool,
     news: Mutex<Vec<News>>,
     /// The members of each team, by incarnation.
@@ -228,6 +241,7 @@ impl Watch {
                 journal: Arc::new(JournalFile::new()?),
                 spill: Arc::default(),
                 progress: Mutex::default(),
+                call_site: Arc::default(),
                 has_news: false.into(),
                 news: Mutex::default(),
                 teams: Mutex::default(),
@@ -324,6 +338,14 @@ impl Watch {
 
     pub fn announce(&self, failure: Failure) {
         self.shared.command(Command::Announce(failure));
+    }
+
+    pub fn call_roll(&self, roll: RollCall) {
+        self.shared.command(Command::CallRoll(roll));
+    }
+
+    pub fn call_site(&self) -> Arc<CallSite> {
+        self.shared.call_site.clone()
     }
 
     pub fn inquire(&self, suspicion: Suspicion) {

@@ -97,6 +97,8 @@ pub struct Stall {
 pub struct Answer {
     pub id: u64,
     pub history: History,
+    /// `FILE:LINE` of its last call.
+    pub call_site: Option<String>,
     /// It is polling, and has long moved nothing.
     pub is_stuck: bool,
     /// It takes the stall report on.

@@ -5,6 +5,7 @@ use std::fmt::Write;
 
 use tutti_component::CallName;
 
+use super::RollCall;
 use super::history::{History, Record, Sighting};
 use super::journal::State;
 use super::mesh::Mesh;
@@ -41,7 +42,18 @@ impl Findings<'_> {
             Some(None) => "; it has made no call".into(),
             None => String::new(),
         };
-        format!("rank {rank} ({place}) {health}{last}")
+        let site = self.answers.get(&endpoint).and_then(|answer| answer.call_site.as_ref());
+        let site = site.map(|site| format!(", at {site}")).unwrap_or_default();
+        format!("rank {rank} ({place}) {health}{last}{site}")
+    }
+
+    /// A line for each member that is not known to have entered the call. Calls with one tag share a
+    /// name, so for those every member gets a line.
+    pub fn late(&self, RollCall { name, members, ranks, .. }: &RollCall) -> Vec<String> {
+        let has_entered = |history: &History| matches!(history.estimate(*name), Sighting::Entered(_));
+        let is_late = |endpoint| name.is_tagged() || !self.history(endpoint).is_some_and(has_entered);
+        let late = ranks.iter().zip(members).filter(|&(_, &endpoint)| is_late(endpoint));
+        late.take(MAX_LINES).map(|(&rank, &endpoint)| self.line(rank, endpoint)).collect()
     }
 
     /// Where each member of a team stands in one call.

@@ -8,6 +8,7 @@ mod limits;
 mod long_double;
 mod reference;
 mod scalars;
+mod threads;
 
 use std::sync::Arc;
 

@@ -1,11 +1,14 @@
 """From tensors of any layout to the dense blocks that Tutti takes."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ._errors import InvalidArgument
 from ._native import Collective
 
 Block = tuple[int, int]
@@ -17,7 +20,7 @@ _HOST = torch.device("cpu")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def is_dense(tensor: Tensor) -> bool:
+def _is_dense(tensor: Tensor) -> bool:
     """Whether its bytes are its elements in order. A subclass may have no bytes of its own."""
     return (
         type(tensor) in _PLAIN_TYPES
@@ -38,24 +41,96 @@ def split(whole: Tensor, counts: Sequence[int]) -> list[Block]:
     return list(zip(itertools.accumulate(lengths, initial=whole.data_ptr()), lengths))
 
 
+class Footprint(NamedTuple):
+    """The ranges of addresses that a call writes, and those that it only reads."""
+
+    written: list[range]
+    read: list[range]
+
+
+def _ranges(tensors: Sequence[Tensor]) -> list[range]:
+    ranges = []
+    for tensor in tensors:
+        if type(tensor) in _PLAIN_TYPES and (length := tensor.nbytes):
+            if not tensor.is_contiguous():
+                last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+                length = (last + 1) * tensor.itemsize
+            start = tensor.data_ptr()
+            ranges.append(range(start, start + length))
+    return ranges
+
+
+def _overlap(ours: list[range], theirs: list[range]) -> bool:
+    for our in ours:
+        for their in theirs:
+            if our.start < their.stop and their.start < our.stop:
+                return True
+    return False
+
+
 class Batch:
-    """The collectives of one call, with the tensors that they borrow and the copies that follow them."""
+    """The collectives of one call, with the tensors that they borrow and the copies before and after them."""
 
-    __slots__ = ("_copies", "device", "held", "steps")
+    end_event: Callable[[], None] | None = None
+    _footprint: Footprint | None = None
+    _is_staged = False
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        """Checks that the call's `tensors` can go together."""
-        self.device = device = tensors[0].device if tensors else _HOST
-        if device != _HOST and device.type not in ("cpu", "cuda"):
-            raise ValueError(f"Tutti serves CPU and CUDA tensors, not those on {device}")
-        for tensor in tensors:
-            if tensor.device != device:
-                raise ValueError(f"a call's tensors must share a device, not {device} and {tensor.device}")
+    def __init__(self, call: str, outputs: list[Tensor], inputs: list[Tensor], stages: bool) -> None:
+        """Checks that the tensors can go together. If it `stages`, those of any device pass through the host."""
+        self.call = call
+        self.outputs = outputs
+        self.inputs = inputs
+        self.held = held = outputs + inputs
+        self.device = device = held[0].device if held else _HOST
+        for index, tensor in enumerate(held):
+            if index and tensor.device != device:
+                raise InvalidArgument(
+                    f"a call's tensors must share a device, not {device} and {tensor.device}"
+                )
             if tensor.layout is not torch.strided:
-                raise ValueError(f"this call takes no tensor of layout {tensor.layout}")
+                raise InvalidArgument(
+                    f"unsupported layout: this call takes no tensor of layout {tensor.layout}"
+                )
+        if device != _HOST:
+            if device.type == "meta" or not (stages or device.type == "cuda"):
+                raise InvalidArgument(f"Tutti serves CPU and CUDA tensors, not those on {device}")
+            if stages:
+                # The copy may be left to another thread, whose current stream is another.
+                torch.accelerator.current_stream(device).synchronize()
+                self.device = _HOST
+                self._is_staged = True
         self.steps: list[Step] = []
-        self.held = list(tensors)
+        self._preparations: list[Callable[[], object]] = []
         self._copies: list[tuple[Tensor, Tensor]] = []
+
+    def footprint(self) -> Footprint:
+        if self._footprint is None:
+            self._footprint = Footprint(_ranges(self.outputs), _ranges(self.inputs))
+        return self._footprint
+
+    def conflicts_with(self, other: Footprint) -> bool:
+        written, read = self.footprint()
+        return (
+            _overlap(written, other.written) or _overlap(written, other.read) or _overlap(read, other.written)
+        )
+
+    def has_overlapping_outputs(self) -> bool:
+        ordered = sorted(self.footprint().written, key=lambda written: written.start)
+        return any(later.start < earlier.stop for earlier, later in itertools.pairwise(ordered))
+
+    def is_usable(self, tensor: Tensor) -> bool:
+        """Whether Tutti can take it as it is."""
+        return not self._is_staged and _is_dense(tensor)
+
+    def before(self, preparation: Callable[[], object]) -> None:
+        """Has it run just before the post, since earlier calls may still be writing the inputs."""
+        self._preparations.append(preparation)
+
+    def prepare(self) -> None:
+        if self._preparations:
+            with torch.inference_mode():
+                for preparation in self._preparations:
+                    preparation()
 
     def add(self, collective: Collective, source: Side, target: Side, root: int = 0) -> None:
         self.steps.append((collective, source, target, root))
@@ -68,22 +143,22 @@ class Batch:
     def copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A dense copy that the call may overwrite."""
         copy = self.scratch(tensor.shape, dtype or tensor.dtype)
-        copy.copy_(tensor.detach())
+        self.before(functools.partial(copy.copy_, tensor.detach()))
         return copy
 
     def pack(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         """A flat copy of the tensors, one after another."""
         flat, parts = self._flat(tensors, dtype)
         for part, tensor in zip(parts, tensors):
-            part.copy_(tensor.detach())
+            self.before(functools.partial(part.copy_, tensor.detach()))
         return flat
 
     def input(self, tensor: Tensor) -> Tensor:
-        return tensor if is_dense(tensor) else self.copy(tensor)
+        return tensor if self.is_usable(tensor) else self.copy(tensor)
 
     def output(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A dense tensor whose contents end up in `tensor`."""
-        if is_dense(tensor) and dtype in (None, tensor.dtype):
+        if self.is_usable(tensor) and dtype in (None, tensor.dtype):
             return tensor
         return self.deliver_to(tensor, self.scratch(tensor.shape, dtype or tensor.dtype))
 
@@ -93,10 +168,10 @@ class Batch:
 
     def inputs_apart(self, tensors: Sequence[Tensor], outputs: Iterable[Tensor]) -> list[Tensor]:
         """Dense inputs that writing the outputs cannot change."""
-        written = {output.untyped_storage().data_ptr() for output in outputs if is_dense(output)}
+        written = {output.untyped_storage().data_ptr() for output in outputs if self.is_usable(output)}
         return [
             tensor
-            if is_dense(tensor) and tensor.untyped_storage().data_ptr() not in written
+            if self.is_usable(tensor) and tensor.untyped_storage().data_ptr() not in written
             else self.copy(tensor)
             for tensor in tensors
         ]
@@ -121,7 +196,8 @@ class Batch:
         if self._copies:
             # Only in this mode may both a leaf that requires grad and an inference tensor be written.
             with torch.inference_mode():
-                for tensor, stand_in in self._copies:
+                # Newest first, since a stand-in may have one of its own.
+                for tensor, stand_in in reversed(self._copies):
                     tensor.copy_(stand_in)
 
     def _needs_one_allocation(self) -> bool:

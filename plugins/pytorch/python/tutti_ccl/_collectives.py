@@ -1,21 +1,23 @@
-"""The collectives of a process group. Each describes a batch, and launches it."""
+"""The collectives, under the names of PyTorch's `Backend`. Each describes a batch, and launches it."""
 
-# PyTorch's stubs give each method overloads that only its C++ bindings have.
-# mypy: disable-error-code="override, assignment"
-
+import inspect
 import math
-from collections.abc import Sequence
 from datetime import timedelta
+from sys import _getframe
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions, BarrierOptions, BroadcastOptions
+from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions, BroadcastOptions
+from torch.autograd import _profiler_enabled  # type: ignore[attr-defined]
 from torch.distributed import ReduceOp
 
-from . import _functional, _reductions
+from . import _reductions
 from ._batch import NOTHING, Batch, Side, block, split
-from ._group import BARRIER, Group, only
+from ._communicator import BARRIER
+from ._errors import InvalidArgument, check_alike, check_count, check_dtypes, check_not_empty, failure, only
+from ._messages import Messages
 from ._native import Collective
 from ._reductions import DIRECT_ALLREDUCES
 from ._work import Finished
@@ -25,115 +27,192 @@ _ALLTOALL, _ALLTOALLV = Collective("alltoall"), Collective("alltoallv")
 _GATHER, _GATHERV = Collective("gather"), Collective("gatherv")
 _BCAST, _SCATTERV = Collective("bcast"), Collective("scatterv")
 
-_DONE = Finished([])
-_UNSET = AllreduceOptions().timeout
+_ALL_REDUCE = inspect.unwrap(dist.distributed_c10d.all_reduce).__code__
 _STRIDED = torch.strided
+# A larger call may use more threads, which takes the usual way.
+_SMALL_BYTES = 1 << 20
 
 
 def _op(opts: Any) -> Any:
     return ReduceOp.SUM if opts is None else opts.reduceOp
 
 
-def _root(opts: Any) -> int:
-    return 0 if opts is None else int(opts.rootRank)
+def _is_contiguous_in_its_format(tensor: Tensor) -> bool:
+    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+    return any(tensor.is_contiguous(memory_format=each) for each in formats)
 
 
-def _check_dtypes(first: Tensor, others: Sequence[Tensor]) -> None:
-    for other in others:
-        if other.dtype is not first.dtype:
-            raise ValueError(f"a call's tensors must share a dtype, not {first.dtype} and {other.dtype}")
+def _root_tensor(tensors: list[Tensor], opts: Any) -> int:
+    index: int = 0 if opts is None else opts.rootTensor
+    if not 0 <= index < len(tensors):
+        raise InvalidArgument(f"invalid root tensor: {index}, in a list of {len(tensors)}")
+    return index
 
 
-class ProcessGroup(Group):
-    """What `dist.init_process_group("tutti")` and `dist.new_group` make."""
+class Collectives(Messages):
+    def allreduce(
+        self, tensors: Any, opts: Any = None, timeout: timedelta | None = None, op: Any = None
+    ) -> Finished | None:
+        # The commonest call goes without a batch or a handle, which would triple its cost.
+        # `dist.all_reduce` passes one tensor and no timeout, and accepts None for a blocking call.
+        try:
+            is_plain = _getframe(1).f_code is _ALL_REDUCE
+        except ValueError:
+            is_plain = False
+        if is_plain and not (opts.asyncOp or self._pending or _profiler_enabled()):
+            tensor = tensors[0]
+            if (
+                type(tensor) is Tensor
+                and tensor.is_cpu
+                and tensor.layout is _STRIDED
+                and tensor.is_contiguous()
+                and not tensor.is_neg()
+                and (length := tensor.nbytes) <= _SMALL_BYTES
+                and (collective := DIRECT_ALLREDUCES.get((tensor.dtype, hash(opts.reduceOp))))
+            ):
+                self._sequence += 1
+                try:
+                    return self.team.allreduce(collective, tensor.data_ptr(), length, self.timeout)
+                except dist.DistBackendError as error:
+                    raise failure("all_reduce", error) from None
 
-    def __init__(self, options: Any) -> None:
-        super().__init__(options)
-        _functional.repair()
-
-    def allreduce(self, tensors: list[Tensor] | Tensor, opts: Any = None) -> Finished:
-        if type(tensors) is not list:
-            tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
         if type(opts) is not AllreduceOptions:
-            op, opts = opts, AllreduceOptions()
+            op, opts = opts if op is None else op, AllreduceOptions()
             opts.reduceOp = ReduceOp.SUM if op is None else op
-        tensor = only(tensors)
-        # The commonest call goes without a batch, which would double its cost.
-        if (
-            type(tensor) is Tensor
-            and not opts.asyncOp
-            and (collective := DIRECT_ALLREDUCES.get((tensor.dtype, hash(opts.reduceOp))))
-            and tensor.is_cpu
-            and tensor.layout is _STRIDED
-            and tensor.is_contiguous()
-            and not tensor.is_neg()
-            and opts.timeout == _UNSET
-        ):
-            data = (tensor.data_ptr(), tensor.nbytes)
-            self._team.run(collective, data, data, 0, self._timeout)
-            return _DONE
-        if tensor.is_sparse:
-            return self._allreduce_sparse(tensor, opts)
-        return self.allreduce_coalesced(tensors, opts)
+            opts.timeout = timeout or opts.timeout
+        return self._allreduce([tensors] if isinstance(tensors, Tensor) else list(tensors), opts)
 
-    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Finished:
-        batch, op = Batch(tensors), _op(opts)
-        for tensor in tensors:
-            _reductions.add_in_place(batch, "allreduce", tensor, op, 0, True)
+    allreduce_sparse = allreduce
+
+    def _allreduce(self, tensors: list[Tensor], opts: Any) -> Finished:
+        if len(tensors) != 1:
+            check_not_empty(tensors, "tensor list")
+            check_alike(tensors[0], tensors)
+        if tensors[0].is_sparse:
+            return self._allreduce_sparse(tensors, opts)
+        batch = self._batch("all_reduce", tensors, [])
+        if len(tensors) == 1:
+            _reductions.add_in_place(batch, "allreduce", tensors[0], opts.reduceOp, 0, True)
+        else:
+            _reductions.add_allreduce_of_several(batch, tensors, opts.reduceOp)
         return self._launch(batch, tensors, opts)
 
-    def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Finished:
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Finished:
+        if self._replaces_gloo:
+            check_not_empty(tensors, "tensor list")
+            if any(tensor.layout is not tensors[0].layout for tensor in tensors):
+                check_alike(tensors[0], tensors)
+            if any(tensor.dtype is not tensors[0].dtype for tensor in tensors):
+                raise InvalidArgument("in a group of Gloo, coalesced tensors must all have the same type")
+        batch, op = self._batch("all_reduce", tensors, []), _op(opts)
+        # In place, memory that two of the tensors share would be reduced twice.
+        must_copy = batch.has_overlapping_outputs()
+        for tensor in tensors:
+            operand = batch.deliver_to(tensor, batch.copy(tensor)) if must_copy else tensor
+            _reductions.add_in_place(batch, "allreduce", operand, op, 0, True)
+        return self._launch(batch, tensors, opts)
+
+    def _allreduce_sparse(self, tensors: list[Tensor], opts: Any) -> Finished:
         """Gathers every rank's entries. It blocks, because their numbers must be known first."""
         if opts.reduceOp != ReduceOp.SUM:
-            raise ValueError("sparse tensors are reduced only with ReduceOp.SUM")
+            raise InvalidArgument("unsupported reduction operation: sparse tensors take only ReduceOp.SUM")
         blocking = AllgatherOptions()
-        blocking.asyncOp, blocking.timeout = False, opts.timeout
+        blocking.asyncOp = False
+        blocking.timeout = opts.timeout
 
         def gather(rows: Tensor, counts: list[int]) -> Tensor:
             everyone = rows.new_empty((sum(counts), *rows.shape[1:]))
-            self.allgather([list(everyone.split_with_sizes(counts))], [rows], blocking)
+            self._allgather_lists(
+                [list(everyone.split_with_sizes(counts))], [rows], blocking, "sparse_all_reduce"
+            )
             return everyone
 
-        own = tensor.detach().coalesce()
+        own = sum((tensor.detach() for tensor in tensors[1:]), tensors[0].detach()).coalesce()
         counts = gather(torch.tensor([own._nnz()], device=own.device), [1] * self._size).tolist()
         indices, values = gather(own.indices().t(), counts), gather(own.values(), counts)
-        total = torch.sparse_coo_tensor(indices.t(), values, own.shape, check_invariants=True)
+        total = torch.sparse_coo_tensor(indices.t(), values, own.shape, check_invariants=True).coalesce()
         with torch.no_grad():
-            tensor.copy_(total.coalesce())
-        return Finished([tensor])
+            for tensor in tensors:
+                tensor.copy_(total)
+        return Finished(tensors)
 
     def reduce(self, tensors: list[Tensor], opts: Any = None) -> Finished:
-        batch, root = Batch(tensors), _root(opts)
-        _reductions.add_in_place(batch, "reduce", only(tensors), _op(opts), root, root == self._rank)
+        root = self._root(opts)
+        _root_tensor(tensors, opts)
+        tensor, is_root = only(tensors, "tensor list"), root == self._rank
+        batch = self._batch("reduce", tensors, []) if is_root else self._batch("reduce", [], tensors)
+        _reductions.add_in_place(batch, "reduce", tensor, _op(opts), root, is_root)
         return self._launch(batch, tensors, opts)
 
-    def broadcast(self, tensors: list[Tensor] | Tensor, opts: Any = None) -> Finished:
+    def broadcast(
+        self, tensors: list[Tensor] | Tensor, opts: Any = None, root: int | None = None
+    ) -> Finished:
         if isinstance(tensors, Tensor):
-            tensors, root, opts = [tensors], opts, BroadcastOptions()
+            tensors, root, opts = [tensors], opts if root is None else root, BroadcastOptions()
             opts.rootRank = root
-        batch, root, tensor = Batch(tensors), _root(opts), only(tensors)
-        data = block(batch.input(tensor) if root == self._rank else batch.output(tensor))
-        batch.add(_BCAST, data, data, root)
+        root, index = self._root(opts), _root_tensor(tensors, opts)
+        tensor, others = tensors[index], tensors[:index] + tensors[index + 1 :]
+        check_alike(tensor, others)
+        if root == self._rank:
+            batch = self._batch("broadcast", others, [tensor])
+            dense = batch.input(tensor)
+        else:
+            batch = self._batch("broadcast", tensors, [])
+            dense = batch.output(tensor)
+        for other in others:
+            batch.deliver_to(other, dense.view(other.shape))
+        batch.add(_BCAST, block(dense), block(dense), root)
         return self._launch(batch, tensors, opts)
 
     def allgather(self, output_tensors: list[Any], input_tensors: Any, opts: Any = None) -> Finished:
         if isinstance(input_tensors, Tensor):
             output_tensors, input_tensors = [output_tensors], [input_tensors]
-        return self._allgather_lists([only(output_tensors)], [only(input_tensors)], opts)
+        check_not_empty(input_tensors, "input tensor list")
+        if len(output_tensors) != len(input_tensors):
+            raise InvalidArgument("the call requires input/output tensor lists to have the same length")
+        check_alike(input_tensors[0], input_tensors[1:])
+        for outputs in output_tensors:
+            if len(outputs) != self._size * len(input_tensors):
+                raise InvalidArgument(f"invalid output tensor list: {self._length_of(outputs)}")
+            if self._replaces_gloo or len(input_tensors) > 1:
+                check_alike(input_tensors[0], outputs)
+        if len(input_tensors) == 1:
+            return self._allgather_lists(output_tensors, input_tensors, opts)
+
+        # Each list of outputs gets every input of every rank.
+        batch = self._batch(
+            "all_gather", [output for outputs in output_tensors for output in outputs], input_tensors
+        )
+        packed = batch.pack(input_tensors, input_tensors[0].dtype)
+        whole = batch.scratch([len(output_tensors[0]), input_tensors[0].numel()], packed.dtype)
+        for outputs in output_tensors:
+            for output, part in zip(outputs, whole):
+                batch.deliver_to(output, part.view(output.shape))
+        batch.add(_ALLGATHER, block(packed), block(whole))
+        return self._launch(batch, output_tensors, opts)
 
     def allgather_coalesced(
         self, output_lists: list[list[Tensor]], input_list: list[Tensor], opts: Any = None
     ) -> Finished:
+        if len(output_lists) != self._size:
+            raise InvalidArgument(
+                f"output lists should be equal to world size: {self._length_of(output_lists)}"
+            )
         if any(len(outputs) != len(input_list) for outputs in output_lists):
-            raise ValueError(f"each rank's list of outputs must have {len(input_list)} tensors")
+            raise InvalidArgument(f"each rank's list of outputs must have {len(input_list)} tensors")
         by_input = [[outputs[index] for outputs in output_lists] for index in range(len(input_list))]
+        for index, (outputs, tensor) in enumerate(zip(by_input, input_list)):
+            if self._replaces_gloo and any(output.numel() != tensor.numel() for output in outputs):
+                raise InvalidArgument(f"invalid size of output tensor at index {index}")
         return self._allgather_lists(by_input, input_list, opts)
 
-    def _allgather_lists(self, lists: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Finished:
+    def _allgather_lists(
+        self, lists: list[list[Tensor]], inputs: list[Tensor], opts: Any, call: str = "all_gather"
+    ) -> Finished:
         results = [output for outputs in lists for output in outputs]
-        batch = Batch(inputs + results)
+        batch = self._batch(call, results, inputs)
         for outputs, tensor in zip(lists, batch.inputs_apart(inputs, results)):
-            self._check_list(outputs, tensor)
+            self._check_list(outputs, tensor, "output")
             batch.add(_ALLGATHERV, block(tensor), batch.output_blocks(outputs))
         return self._launch(batch, results, opts)
 
@@ -143,7 +222,7 @@ class ProcessGroup(Group):
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Finished:
-        batch = Batch(outputs + inputs)
+        batch = self._batch("all_gather", outputs, inputs)
         for output, tensor in zip(outputs, inputs, strict=True):
             self._check_whole(output, tensor)
             batch.add(_ALLGATHER, block(batch.input(tensor)), block(batch.output(output)))
@@ -152,18 +231,16 @@ class ProcessGroup(Group):
     def gather(
         self, output_tensors: list[list[Tensor]], input_tensors: list[Tensor], opts: Any = None
     ) -> Finished:
-        root, tensor = _root(opts), only(input_tensors)
-        outputs = only(output_tensors) if root == self._rank else []
-        batch = Batch([tensor, *outputs])
-        target: Side = NOTHING
-        if root == self._rank:
-            self._check_list(outputs, tensor)
-            target = batch.output_blocks(outputs)
+        root, tensor = self._root(opts), only(input_tensors, "input tensor list")
+        outputs = self._list_at_root(output_tensors, tensor, root, "output")
+        batch = self._batch("gather", outputs, input_tensors)
+        target: Side = batch.output_blocks(outputs) if outputs else NOTHING
         batch.add(_GATHERV, block(batch.inputs_apart([tensor], outputs)[0]), target, root)
         return self._launch(batch, outputs, opts)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Finished:
-        batch, root, target = Batch([output, input]), _root(opts), NOTHING
+        root, target = self._root(opts), NOTHING
+        batch = self._batch("gather", [output] if root == self._rank else [], [input])
         if root == self._rank:
             self._check_whole(output, input)
             target = block(batch.output(output))
@@ -173,22 +250,19 @@ class ProcessGroup(Group):
     def scatter(
         self, output_tensors: list[Tensor], input_tensors: list[list[Tensor]], opts: Any = None
     ) -> Finished:
-        root, output = _root(opts), only(output_tensors)
-        inputs = only(input_tensors) if root == self._rank else []
-        batch = Batch([output, *inputs])
-        source: Side = NOTHING
-        if root == self._rank:
-            self._check_list(inputs, output)
-            source = batch.input_blocks(inputs, [output])
+        root, output = self._root(opts), only(output_tensors, "output tensor list")
+        inputs = self._list_at_root(input_tensors, output, root, "input")
+        batch = self._batch("scatter", output_tensors, inputs)
+        source: Side = batch.input_blocks(inputs, [output]) if inputs else NOTHING
         batch.add(_SCATTERV, source, block(batch.output(output)), root)
         return self._launch(batch, output_tensors, opts)
 
     def reduce_scatter(
         self, output_tensors: list[Tensor], input_tensors: list[list[Tensor]], opts: Any = None
     ) -> Finished:
-        output, inputs = only(output_tensors), only(input_tensors)
-        batch = Batch([output, *inputs])
-        self._check_list(inputs, output)
+        output, inputs = only(output_tensors, "output tensor list"), only(input_tensors, "input list")
+        batch = self._batch("reduce_scatter", output_tensors, inputs)
+        self._check_list(inputs, output, "input")
         _reductions.add_scattered_list(batch, output, inputs, _op(opts))
         return self._launch(batch, output_tensors, opts)
 
@@ -198,7 +272,7 @@ class ProcessGroup(Group):
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Finished:
-        batch, op = Batch(outputs + inputs), _op(opts)
+        batch, op = self._batch("reduce_scatter", outputs, inputs), _op(opts)
         for output, tensor in zip(outputs, inputs, strict=True):
             self._check_whole(tensor, output)
             _reductions.add_scattered(batch, output, tensor, op)
@@ -207,10 +281,10 @@ class ProcessGroup(Group):
     def alltoall(
         self, output_tensors: list[Tensor], input_tensors: list[Tensor], opts: Any = None
     ) -> Finished:
-        batch = Batch(output_tensors + input_tensors)
-        self._check_length(output_tensors)
-        self._check_list(input_tensors, output_tensors[self._rank])
-        _check_dtypes(input_tensors[0], output_tensors)
+        batch = self._batch("all_to_all", output_tensors, input_tensors)
+        self._check_length(output_tensors, "output")
+        self._check_list(input_tensors, output_tensors[self._rank], "input")
+        check_dtypes(input_tensors[0], output_tensors)
         source = batch.input_blocks(input_tensors, output_tensors)
         batch.add(_ALLTOALLV, source, batch.output_blocks(output_tensors))
         return self._launch(batch, output_tensors, opts)
@@ -223,54 +297,71 @@ class ProcessGroup(Group):
         input_split_sizes: list[int],
         opts: Any = None,
     ) -> Finished:
-        batch = Batch([output, input])
-        _check_dtypes(output, [input])
+        batch = self._batch("all_to_all", [output], [input])
+        check_dtypes(output, [input])
+        if self._replaces_gloo and not all(map(_is_contiguous_in_its_format, (output, input))):
+            raise InvalidArgument("Tensors must be contiguous in a group of Gloo")
         sent, received = self._counts(input, input_split_sizes), self._counts(output, output_split_sizes)
         [source], target = batch.inputs_apart([input], [output]), batch.output(output)
-        if output_split_sizes or input_split_sizes:
+        # Gloo lets some ranks give split sizes and others none, so in its place every call has counts.
+        if output_split_sizes or input_split_sizes or self._replaces_gloo:
             batch.add(_ALLTOALLV, split(source, sent), split(target, received))
         else:
             batch.add(_ALLTOALL, block(source), block(target))
         return self._launch(batch, [output], opts)
 
     def barrier(self, opts: Any = None) -> Finished:
-        """A blocking barrier first lets the group's earlier collectives end, as Gloo's does."""
-        if opts is not None and not opts.asyncOp:
-            for work in self._session.pending_on(self._team):
-                if not work.is_message:
-                    work.block()
-            self._streams.raise_failure()
-        batch = Batch([])
+        batch = self._batch("barrier", [], [])
         batch.add(BARRIER, NOTHING, NOTHING)
-        return self._launch(batch, [], opts)
+        work = self._launch(batch, [], opts)
+        self._streams.raise_failure()
+        return work
 
-    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-        opts = BarrierOptions()
-        opts.asyncOp, opts.timeout = False, timeout or _UNSET
-        self.barrier(opts)
-
-    # The names that PyTorch 2.11 calls.
+    # The names of the Python bindings, and of PyTorch 2.11.
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def _check_length(self, tensors: list[Tensor]) -> None:
-        if len(tensors) != self._size:
-            raise ValueError(f"the list has {len(tensors)} tensors, but the group has {self._size} ranks")
+    def _batch(self, call: str, outputs: list[Tensor], inputs: list[Tensor]) -> Batch:
+        return Batch(call, outputs, inputs, self._replaces_gloo)
 
-    def _check_list(self, tensors: list[Tensor], own: Tensor) -> None:
+    def _root(self, opts: Any) -> int:
+        root: int = 0 if opts is None else opts.rootRank
+        if not 0 <= root < self._size:
+            raise InvalidArgument(f"invalid root rank: root {root} is outside a group of {self._size} ranks")
+        return root
+
+    def _list_at_root(self, lists: list[list[Tensor]], own: Tensor, root: int, side: str) -> list[Tensor]:
+        if root != self._rank:
+            if any(lists):
+                raise InvalidArgument(f"the call requires empty {side} on non-root ranks")
+            return []
+        tensors = only(lists, f"{side} list")
+        self._check_list(tensors, own, side)
+        return tensors
+
+    def _length_of(self, tensors: list[Any]) -> str:
+        return f"the list has {len(tensors)} entries, and the group {self._size} ranks"
+
+    def _check_length(self, tensors: list[Tensor], side: str) -> None:
+        if len(tensors) != self._size:
+            raise InvalidArgument(
+                f"Incorrect {side} list size {len(tensors)}. {side.title()} list size should be {self._size}"
+            )
+
+    def _check_list(self, tensors: list[Tensor], own: Tensor, side: str) -> None:
         """Checks a list with a tensor for each rank, against this rank's own."""
-        self._check_length(tensors)
-        _check_dtypes(own, tensors)
-        if (listed := tensors[self._rank].numel()) != own.numel():
-            raise ValueError(f"tensor {self._rank} of the list has {listed} elements, not {own.numel()}")
+        self._check_length(tensors, side)
+        check_dtypes(own, tensors)
+        check_count(tensors[self._rank], own, self._rank)
 
     def _check_whole(self, whole: Tensor, part: Tensor) -> None:
-        _check_dtypes(whole, [part])
+        if whole.dtype is not part.dtype:
+            raise InvalidArgument(f"a call's tensors must share a dtype, not {whole.dtype} and {part.dtype}")
         if whole.numel() != part.numel() * self._size:
-            raise ValueError(
+            raise InvalidArgument(
                 f"{whole.numel()} elements are not {part.numel()} for each of {self._size} ranks"
             )
 
@@ -278,9 +369,11 @@ class ProcessGroup(Group):
         """The elements for each rank, given the rows for each or none for equal shares."""
         rows = tensor.shape[0] if tensor.dim() else 1
         if not splits and rows % self._size:
-            raise ValueError(f"{rows} rows do not divide among {self._size} ranks")
+            raise InvalidArgument(f"{rows} rows do not divide among {self._size} ranks")
         splits = splits or [rows // self._size] * self._size
         if len(splits) != self._size or sum(splits) != rows or min(splits) < 0:
-            raise ValueError(f"the split sizes {splits} do not share {rows} rows among {self._size} ranks")
+            raise InvalidArgument(
+                f"the split sizes {splits} do not share {rows} rows among {self._size} ranks"
+            )
         width = math.prod(tensor.shape[1:])
         return [int(count) * width for count in splits]

@@ -1,14 +1,15 @@
 """PyTorch's dtypes and reduction operations in Tutti's terms."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from ._batch import NOTHING, Batch, block, is_dense, split
+from ._batch import NOTHING, Batch, block, split
+from ._errors import InvalidArgument
 from ._native import Collective
 
 _REALS = (
@@ -35,6 +36,15 @@ _LOGICAL = {
     **dict.fromkeys(("PRODUCT", "MIN", "BAND"), "land"),
     "BXOR": "lxor",
 }
+_FOLDS: dict[str, Callable[..., Tensor]] = {
+    "SUM": torch.add,
+    "PRODUCT": torch.mul,
+    "MIN": torch.minimum,
+    "MAX": torch.maximum,
+    "BAND": torch.bitwise_and,
+    "BOR": torch.bitwise_or,
+    "BXOR": torch.bitwise_xor,
+}
 # An operation's hash is its number, and by far the quickest way to it.
 _NAMES = {hash(op): name for name, op in ReduceOp.RedOpType.__members__.items()}
 _PREMUL_SUM = hash(ReduceOp.RedOpType.__members__["PREMUL_SUM"])
@@ -50,7 +60,9 @@ def _operations(dtype: torch.dtype) -> dict[str, str]:
 def _collective(kind: str, dtype: torch.dtype, op: int) -> Collective:
     scalar, operation = _SCALARS.get(_WIDER.get(dtype, dtype)), _operations(dtype).get(_NAMES[op])
     if scalar is None or operation is None:
-        raise ValueError(f"ReduceOp.{_NAMES[op]} is not defined on {dtype}")
+        raise InvalidArgument(
+            f"unsupported reduction operation: ReduceOp.{_NAMES[op]} is not defined on {dtype}"
+        )
     return Collective(kind, (scalar, operation))
 
 
@@ -63,18 +75,20 @@ DIRECT_ALLREDUCES = {
 }
 
 
-def _scale(operand: Tensor, op: Any) -> Tensor:
+def _scale(batch: Batch, operand: Tensor, op: Any) -> Tensor:
     if hash(op) == _PREMUL_SUM:
         _, factor = op.__getstate__()
-        operand.mul_(factor.detach().reshape(()) if isinstance(factor, Tensor) else factor)
+        if isinstance(factor, Tensor):
+            factor = factor.detach().reshape(()).to(operand.device)
+        batch.before(functools.partial(operand.mul_, factor))
     return operand
 
 
 def _operand(batch: Batch, tensor: Tensor, op: Any) -> Tensor:
     """What this rank contributes: `tensor` itself, or a copy that may be overwritten."""
-    if is_dense(tensor) and tensor.dtype not in _WIDER and hash(op) != _PREMUL_SUM:
+    if batch.is_usable(tensor) and tensor.dtype not in _WIDER and hash(op) != _PREMUL_SUM:
         return tensor
-    return _scale(batch.copy(tensor, _WIDER.get(tensor.dtype)), op)
+    return _scale(batch, batch.copy(tensor, _WIDER.get(tensor.dtype)), op)
 
 
 def add_in_place(batch: Batch, kind: str, tensor: Tensor, op: Any, root: int, is_receiver: bool) -> None:
@@ -87,6 +101,22 @@ def add_in_place(batch: Batch, kind: str, tensor: Tensor, op: Any, root: int, is
     batch.add(collective, data, data if is_receiver else NOTHING, root)
 
 
+def add_allreduce_of_several(batch: Batch, tensors: list[Tensor], op: Any) -> None:
+    """Adds an allreduce in which each of this rank's tensors counts as one more contribution."""
+    if (fold := _FOLDS.get(_NAMES[hash(op)])) is None:
+        raise InvalidArgument(
+            f"unsupported reduction operation: ReduceOp.{_NAMES[hash(op)]} of several tensors"
+        )
+    collective = _collective("allreduce", tensors[0].dtype, hash(op))
+    total = batch.copy(tensors[0], _WIDER.get(tensors[0].dtype))
+    for tensor in tensors[1:]:
+        other = batch.copy(tensor, total.dtype).view(total.shape)
+        batch.before(functools.partial(fold, total, other, out=total))
+    for tensor in tensors:
+        batch.deliver_to(tensor, total.view(tensor.shape))
+    batch.add(collective, block(total), block(total))
+
+
 def add_scattered(batch: Batch, output: Tensor, whole: Tensor, op: Any) -> None:
     collective = _collective("reduce_scatter", output.dtype, hash(op))
     operand = _operand(batch, whole, op)
@@ -97,6 +127,6 @@ def add_scattered_list(batch: Batch, output: Tensor, parts: Sequence[Tensor], op
     counts = [part.numel() for part in parts]
     is_even = len(set(counts)) == 1
     collective = _collective("reduce_scatter" if is_even else "reduce_scatterv", output.dtype, hash(op))
-    operand = _scale(batch.pack(parts, _WIDER.get(output.dtype, output.dtype)), op)
+    operand = _scale(batch, batch.pack(parts, _WIDER.get(output.dtype, output.dtype)), op)
     source = block(operand) if is_even else split(operand, counts)
     batch.add(collective, source, block(batch.output(output, operand.dtype)))

@@ -3,43 +3,49 @@
 from __future__ import annotations
 
 import itertools
+import os
 import threading
-from collections.abc import Sequence
+import time
 from typing import TYPE_CHECKING
 
+import torch
+import torch.distributed as dist
+
 from . import _native
+from ._errors import SetupFailed
 from ._store import Allgather
 
 if TYPE_CHECKING:
     from ._work import Work
+
+# The seconds between looks at the timeouts of futures.
+_TICK = 0.25
+# A stall report shows the innermost line of Python outside these.
+_LIBRARIES = [os.path.dirname(file) + os.sep for file in (torch.__file__, __file__)]
 
 
 class Session:
     """Groups share it, and the last one closes it.
 
     The context's thread moves data and never takes the GIL. The thread here does what needs it once
-    a call has ended and nobody is waiting: it copies results into place and resolves futures.
+    a call has ended and nobody is waiting: it copies results into place, resolves futures and starts
+    the calls that were next in line.
     """
 
-    def __init__(self, rank: int, size: int, allgather: Allgather) -> None:
-        self.context = _native.Context(rank, size, allgather)
-        self._pending: dict[int, Work] = {}
-        self._tokens = itertools.count()
+    def __init__(self, rank: int, size: int, allgather: Allgather, interfaces: str | None) -> None:
+        try:
+            self.context = _native.Context(rank, size, allgather, interfaces, _LIBRARIES)
+        except dist.DistBackendError as error:
+            if allgather.has_timed_out():
+                raise
+            raise SetupFailed(error) from None
+        # Those that are this rank's own.
+        self.cores = 1
+        # In the order of their calls.
+        self.pending: dict[int, Work] = {}
+        self.tokens = itertools.count()
         self._finisher = threading.Thread(target=self._finish, name="tutti-futures", daemon=True)
         self._finisher.start()
-
-    def adopt(self, work: Work, operations: Sequence[_native.Operation]) -> None:
-        """Keeps `work` alive and moving until it has settled."""
-        work.token = token = next(self._tokens)
-        self._pending[token] = work
-        for operation in operations:
-            operation.hand_over(token)
-
-    def forget(self, token: int) -> None:
-        self._pending.pop(token, None)
-
-    def pending_on(self, team: _native.Team) -> list[Work]:
-        return [work for work in self._pending.copy().values() if work.team is team]
 
     def is_in_callback(self) -> bool:
         return threading.current_thread() is self._finisher
@@ -49,12 +55,20 @@ class Session:
         if not self.is_in_callback():
             self._finisher.join()
 
-    def _finish(self) -> None:
-        while tokens := self.context.next_ended():
-            for token in tokens:
-                self._settle(token)
-
-    def _settle(self, token: int) -> None:
-        # Not part of the loop, whose variable would keep the last work's tensors alive.
-        if work := self._pending.get(token):
+    def settle(self, token: int) -> None:
+        if work := self.pending.get(token):
             work.settle()
+
+    def _finish(self) -> None:
+        # The loop holds no work in a variable, which would keep its tensors alive.
+        next_tick = 0.0
+        while (tokens := self.context.next_ended(_TICK)) is not None:
+            for token in tokens:
+                self.settle(token)
+            if time.monotonic() >= next_tick:
+                next_tick = time.monotonic() + _TICK / 2
+                self._check_clocks()
+
+    def _check_clocks(self) -> None:
+        for work in self.pending.copy().values():
+            work.check_clock()

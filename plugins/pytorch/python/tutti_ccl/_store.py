@@ -1,5 +1,6 @@
 """The allgather over which ranks first meet, on any `torch.distributed.Store`."""
 
+import contextlib
 import hashlib
 import os
 import time
@@ -16,6 +17,7 @@ class Allgather:
         self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
         self._began = self._asked = time.monotonic()
         self._awaited: list[str] = []
+        self._own_keys: list[str] = []
         self._round = 0
         self._meeting = self._agree_on_a_name()
 
@@ -27,10 +29,20 @@ class Allgather:
         return b"".join(self._store.multi_get(self._awaited)) if self._have_all_come() else None
 
     def check(self) -> None:
-        if time.monotonic() - self._began > self._timeout.total_seconds():
+        if self.has_timed_out():
             absent = [rank for rank, key in enumerate(self._awaited) if not self._store.check([key])]
             who = f"ranks {absent} never came" if absent else "the ranks could not connect"
-            raise dist.DistBackendError(f"Tutti: set-up timed out after {self._timeout}: {who}")
+            raise dist.DistBackendError(f"set-up timed out after {self._timeout}: {who}")
+
+    def has_timed_out(self) -> bool:
+        return time.monotonic() - self._began > self._timeout.total_seconds()
+
+    def delete_keys(self) -> None:
+        """Removes this rank's values, which hold the job's secrets. Every rank must have read them."""
+        # A store that is written in Python need not be able to.
+        with contextlib.suppress(RuntimeError, NotImplementedError):
+            for key in self._own_keys:
+                self._store.delete_key(key)
 
     def _agree_on_a_name(self) -> str:
         """A digest of a fresh random number from each rank.
@@ -51,6 +63,7 @@ class Allgather:
 
     def _publish(self, topic: str, value: bytes) -> None:
         self._awaited = [f"tutti/{topic}/{rank}" for rank in range(self._size)]
+        self._own_keys.append(self._awaited[self._rank])
         self._asked = time.monotonic()
         self._store.set(self._awaited[self._rank], value)  # type: ignore[arg-type]
 

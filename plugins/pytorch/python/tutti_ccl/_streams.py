@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.futures import Future
 
-from ._batch import Batch
-from ._native import Operation, Team
-from ._session import Session
+from ._batch import Batch, Footprint
+from ._native import Operation
 from ._work import Work
+
+if TYPE_CHECKING:
+    from ._communicator import Communicator
 
 
 class Streams:
     """A group's side stream on each device."""
 
-    def __init__(self, session: Session, team: Team) -> None:
-        self.session, self.team = session, team
+    def __init__(self) -> None:
         # A call's handle may have been waited for and dropped by the time that the call fails.
         self.failure: Exception | None = None
         self._sides: dict[torch.device, torch.cuda.Stream] = {}
@@ -28,7 +30,14 @@ class Streams:
         if failure:
             raise failure
 
-    def launch(self, batch: Batch, results: list[Tensor], is_async: bool, timeout: float) -> StreamWork:
+    def launch(
+        self,
+        communicator: Communicator,
+        batch: Batch,
+        results: list[Tensor],
+        is_async: bool,
+        timeout: float | None,
+    ) -> StreamWork:
         self.raise_failure()
         stream = current = torch.cuda.current_stream(batch.device)
         if is_async:
@@ -40,18 +49,37 @@ class Streams:
             for tensor in batch.held:
                 tensor.record_stream(stream)
         with torch.cuda.device(batch.device), torch.cuda.stream(stream):
-            operations = [self.team.start(*step, timeout, stream.cuda_stream, batch) for step in batch.steps]
+            batch.prepare()
+            operations = [communicator.team.init(*step, True, batch) for step in batch.steps]
+            for operation in operations:
+                operation.post(stream.cuda_stream)
             batch.deliver()
-        return StreamWork(self, operations, results, stream)
+        work = StreamWork(communicator, batch, results, timeout)
+        work.follow(self, operations, stream)
+        return work
 
 
 class StreamWork(Work):
-    def __init__(
-        self, streams: Streams, operations: list[Operation], results: list[Tensor], stream: torch.cuda.Stream
-    ) -> None:
-        self._streams, self._stream = streams, stream
+    def follow(self, streams: Streams, operations: list[Operation], stream: torch.cuda.Stream) -> None:
+        """Takes over operations that are on `stream` already, with the copies around them."""
+        self.operations = operations
+        self._streams = streams
+        self._stream = stream
         self._end = stream.record_event()
-        super().__init__(streams.session, streams.team, operations, results, None)
+        # The stream waits from now on, whether or not the host ever does.
+        self._start_clock()
+        self.begin([])
+
+    def _footprint(self) -> Footprint:
+        """Streams order it."""
+        return Footprint([], [])
+
+    def _post(self) -> None:
+        pass
+
+    def _deliver(self) -> None:
+        for operation in self.operations:
+            operation.result()
 
     def _fail(self, error: Exception) -> None:
         self._error = self._streams.failure = error
@@ -75,10 +103,10 @@ class StreamWork(Work):
     def is_completed(self) -> bool:
         return self.settle() and self._end.query()
 
-    def get_future(self) -> Future[list[Tensor]]:
+    def _future(self) -> Future[list[Tensor]]:
         """A future that is resolved already, and makes the streams of its users wait."""
         if self.settle() and self._error:
-            return super().get_future()
+            return super()._future()
         future: Future[list[Tensor]] = Future(devices=[self._stream.device])
         with torch.cuda.stream(self._stream):
             future.set_result(self._results)

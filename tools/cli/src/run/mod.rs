@@ -8,6 +8,8 @@ mod mpi;
 #[allow(unsafe_code)]
 mod os;
 mod supervisor;
+mod torch;
+mod witness;
 
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -32,7 +34,7 @@ const GRACE: &str = "3";
 pub struct Flags {
     /// The number of ranks.
     #[arg(short = 'n', long, value_parser = value_parser!(u32).range(1..=MAX_LOCAL_RANKS))]
-    #[arg(required_unless_present = "mpi")]
+    #[arg(required_unless_present_any = ["mpi", "torch"])]
     ranks: Option<u32>,
     /// Leave ranks free to run on any core.
     #[arg(long)]
@@ -46,6 +48,9 @@ pub struct Flags {
     /// PROGRAM is an MPI launcher: make its job use Tutti, and say so if it did not.
     #[arg(long, conflicts_with_all = ["ranks", "no_bind", "keep_going", "grace"])]
     mpi: bool,
+    /// PROGRAM starts a PyTorch job: serve its groups of Gloo with Tutti, and say so if it did not.
+    #[arg(long, conflicts_with_all = ["ranks", "no_bind", "keep_going", "grace", "mpi", "libucc"])]
+    torch: bool,
     /// The libucc.so.1 of the tree to use, if not this command's. libtutti_mpi.so lies beside it.
     #[arg(long, value_name = "FILE", conflicts_with = "ranks")]
     libucc: Option<PathBuf>,
@@ -68,10 +73,23 @@ pub fn again(ranks: u32, no_bind: bool) -> Result<ExitCode> {
     let command = [std::env::current_exe()?.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
     let grace = seconds(GRACE).map_err(anyhow::Error::msg)?;
     let (ranks, name) = (Some(ranks), std::env::args_os().next());
-    main(&Flags { ranks, no_bind, keep_going: false, grace, mpi: false, libucc: None, command, name })
+    main(&Flags {
+        ranks,
+        no_bind,
+        keep_going: false,
+        grace,
+        mpi: false,
+        torch: false,
+        libucc: None,
+        command,
+        name,
+    })
 }
 
 pub fn main(flags: &Flags) -> Result<ExitCode> {
+    if flags.torch {
+        return torch::main(&flags.command);
+    }
     let Some(ranks) = flags.ranks else { return mpi::main(&flags.command, flags.libucc.as_deref()) };
     let signals = Signals::intercept()?;
     let Some(supervisor) = os::fork()? else {

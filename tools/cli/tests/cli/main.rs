@@ -13,6 +13,7 @@ mod results;
 mod run;
 mod settings;
 mod sim;
+mod torch;
 mod tune;
 
 use std::process::{Command, Output};

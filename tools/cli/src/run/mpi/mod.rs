@@ -6,20 +6,14 @@ mod line;
 
 use std::env;
 use std::ffi::OsString;
-use std::io;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Pid, kill_process};
-use tutti::launch::WITNESS_VARIABLE;
 
 use self::forward::Forwarding;
 use self::launcher::Launcher;
-use super::os::{Event, Signals};
-use super::{cannot_start, exit_code};
+use super::witness;
 use crate::complain;
 
 const FRONT: &str = "libtutti_mpi.so";
@@ -33,20 +27,16 @@ pub fn main(launch: &[OsString], libucc: Option<&Path>) -> Result<ExitCode> {
     let program = Path::new(&launch[0]);
     let is_openshmem = launcher::is_openshmem(program);
     let library = find_library(if is_openshmem { LIBUCC } else { FRONT }, libucc)?;
-    let name = format!("tutti-witness-{:016x}", fastrand::u64(..));
-    let witness = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
-    witness.set_nonblocking(true)?;
 
     let mut forwarding = Forwarding::new(Launcher::identify(program), library);
     let mut command = Command::new(program);
     command.args(forwarding.rewrite(&launch[1..])?);
-    command.envs(forwarding.environment()).env(WITNESS_VARIABLE, name);
+    command.envs(forwarding.environment());
     if is_openshmem {
         command.envs(OPENSHMEM_PARAMETERS.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
     }
-    let code = see_through(&mut command)?;
-    // The ranks of a job that failed may not have lived to report.
-    if code == 0 && witness.recv(&mut []).is_err() {
+    let (code, was_unused) = witness::run(&mut command)?;
+    if was_unused {
         let causes = if is_openshmem {
             "the program runs no collective, or `oshmem_info` lists no `scoll: ucc`"
         } else {
@@ -85,22 +75,4 @@ fn find_library(name: &str, libucc: Option<&Path>) -> Result<String> {
         "LD_PRELOAD cannot hold a path with a space or a colon, so move {text}"
     );
     Ok(text.to_owned())
-}
-
-/// Runs the launcher, passes signals on to it, and gives its exit code.
-fn see_through(command: &mut Command) -> io::Result<u8> {
-    let signals = Signals::intercept()?;
-    signals.prepare(command, None);
-    let mut launcher = match command.spawn() {
-        Ok(launcher) => launcher,
-        Err(cause) => return Ok(cannot_start(command.get_program(), &cause)),
-    };
-    loop {
-        if let Some(status) = launcher.try_wait()? {
-            return Ok(exit_code(status));
-        }
-        if let Event::Stop { signal, from_terminal: false } = signals.next(None) {
-            kill_process(Pid::from_child(&launcher), signal)?;
-        }
-    }
 }
