@@ -92,6 +92,7 @@ impl Rank<'_> {
                 && forced.is_none_or(|info| info.name == algorithm);
             let is_alone = transport.ends_with("tl/self") && line.contains("rank 0 of 1,");
             let is_beyond_it = line.contains("a generic type")
+                || self.setup.declines.iter().any(|call| line.contains(call))
                 || self.setup.manifest.algorithms.iter().all(|info| info.collective != call.kind);
             let is_partner =
                 self.setup.partner.is_some_and(|name| transport.ends_with(&format!("tl/{name}")));

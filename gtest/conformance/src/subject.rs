@@ -16,6 +16,7 @@ pub struct Subject {
     components: Vec<&'static Entry>,
     pub(crate) rounds_once_up_to: usize,
     partner: Option<&'static str>,
+    declines: &'static [&'static str],
     pub(crate) memory: Memory,
 }
 
@@ -31,6 +32,7 @@ impl Subject {
             components,
             rounds_once_up_to: 256,
             partner: None,
+            declines: &[],
             memory: Memory::Ordinary,
         }
     }
@@ -60,6 +62,11 @@ impl Subject {
     /// The largest vector, in bytes, whose 16-bit floats its defaults round once. The default is 256.
     pub fn rounds_once_up_to(self, bytes: usize) -> Self {
         Self { rounds_once_up_to: bytes, ..self }
+    }
+
+    /// Also lets the partner run the calls whose trace line has one of `calls`.
+    pub fn declining(self, calls: &'static [&'static str]) -> Self {
+        Self { declines: calls, ..self }
     }
 
     /// Lets the TL `partner` run the collectives that this one has no algorithm for, and the
@@ -104,6 +111,7 @@ impl Subject {
             components,
             forced: Vec::new(),
             partner: self.partner,
+            declines: self.declines,
             memory: self.memory,
         }
     }
@@ -120,6 +128,7 @@ pub struct Setup {
     pub forced: Vec<AlgorithmInfo>,
     /// See [`Subject::beside`].
     pub partner: Option<&'static str>,
+    pub declines: &'static [&'static str],
     pub memory: Memory,
 }
 

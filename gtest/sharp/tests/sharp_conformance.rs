@@ -24,8 +24,10 @@ fn main() -> ExitCode {
     let flat @ [a, b] = &Aggregator::several(ROOMY);
     let deep @ [p, q, r, s, t] = &Aggregator::several(Limits { memory: 400 << 10, ..ROOMY });
     // The two trees have the same aggregators at opposite levels.
+    let tree = subject("tree", format!("{p}({q}({r},{s}),{t}),{r}({q},{p})"));
+    // A partial sum between two levels could overflow 16 bits.
     let subjects =
-        [subject("flat", format!("{a},{b}")), subject("tree", format!("{p}({q}({r},{s}),{t}),{r}({q},{p})"))];
+        [subject("flat", format!("{a},{b}")), tree.declining(&["avg of float16", "avg of bfloat16"])];
     let for_rails @ [only] = &Aggregator::several(ROOMY);
     let under_hier = (Subject::layer("hier").set("UCC_TLS", "self,shm,tcp,sharp"))
         .set("UCC_TL_SHARP_AGGREGATORS", &only.to_string())

@@ -14,7 +14,7 @@ const GREETING: &str = concat!("Tutti ", env!("CARGO_PKG_VERSION"), ": 42\n");
 fn build() -> TempDir {
     let root = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     fs::copy(library(), root.path().join("libucc.so")).unwrap();
-    for name in ["libbundle.so", "libnccl_tuner_tutti.so"] {
+    for name in ["libbundle.so", "libnccl_tuner_tutti.so", "libtutti_mpi.so"] {
         fs::copy(library().with_file_name(name), root.path().join(name)).unwrap();
     }
     fs::write(root.path().join("tutti"), "#!/bin/sh\necho stand-in\n").unwrap();
