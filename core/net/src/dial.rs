@@ -163,6 +163,10 @@ impl Dial {
 
     /// When to call `advance` at the latest.
     pub fn deadline(&self, now: Instant) -> Instant {
+        // Until the first call there is no socket that could wake the caller.
+        if self.attempts.first().is_some_and(|first| matches!(first.stage, Stage::Untried)) {
+            return now;
+        }
         let pausing = self.attempts.iter().filter(|attempt| attempt.is_pausing());
         pausing.map(|attempt| attempt.since + attempt.pause).fold(now + CONNECT_LEAD / 2, Instant::min)
     }

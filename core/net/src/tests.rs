@@ -152,6 +152,15 @@ fn dripping_buys_no_time() {
 }
 
 #[test]
+fn a_new_dial_is_due_at_once() {
+    let (listener, address) = listener();
+    let (mut dial, now) = (dial(listener.key(), address), Instant::now());
+    assert_eq!(dial.deadline(now), now);
+    assert!(dial.advance(now).unwrap().is_none());
+    assert!(dial.deadline(now) > now);
+}
+
+#[test]
 fn a_closed_port_is_a_refusal_once_it_has_lasted() {
     let (listener, address) = listener();
     listener.shut_down();
