@@ -9,17 +9,17 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import accelerate
+import accelerate  # type: ignore[import-not-found]
 import torch
 import torch.distributed as dist
-import transformers
+import transformers  # type: ignore[import-not-found]
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from transformers import LlamaConfig, LlamaForCausalLM
-from transformers.distributed import DistributedConfig
+from transformers.distributed import DistributedConfig  # type: ignore[import-not-found]
 
 STEPS, BATCH, LENGTH, VOCABULARY, WIDTH, NEW_TOKENS = 8, 2, 32, 512, 256, 32
 Result = tuple[list[float], list[float]]
@@ -55,7 +55,7 @@ def _timed(step: Callable[[Any], float], inputs: Any) -> Result:
 def _train_with_trainer(model: Any, directory: Path) -> Result:
     ends: list[float] = []
 
-    class Clock(transformers.TrainerCallback):
+    class Clock(transformers.TrainerCallback):  # type: ignore[misc]
         def on_step_end(self, *_: Any, **__: Any) -> None:
             ends.append(time.perf_counter())
 
@@ -86,7 +86,7 @@ def trainer_fsdp(directory: Path) -> Result:
 
 
 def _train_with_accelerate(accelerator: Any, model: Any) -> Result:
-    loader = torch.utils.data.DataLoader(_samples(), BATCH)
+    loader = torch.utils.data.DataLoader(_samples(), BATCH)  # type: ignore[var-annotated, arg-type]
     optimizer, loader = accelerator.prepare(torch.optim.AdamW(model.parameters(), 1e-3), loader)
 
     def step(batch: Any) -> float:
@@ -160,11 +160,11 @@ def checkpoints(directory: Path) -> Result:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        checkpoint.async_save(state(), checkpoint_id=directory / "checkpoint").result()
+        checkpoint.async_save(state(), checkpoint_id=directory / "checkpoint").result()  # type: ignore[attr-defined, union-attr]
         for weight in model.parameters():
             weight.detach().zero_()
         loaded = state()
-        checkpoint.load(loaded, checkpoint_id=directory / "checkpoint")
+        checkpoint.load(loaded, checkpoint_id=directory / "checkpoint")  # type: ignore[attr-defined]
         set_state_dict(model, optimizer, **loaded)
         return float(loss.item())
 

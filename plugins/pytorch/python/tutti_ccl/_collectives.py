@@ -72,7 +72,8 @@ class Collectives(Messages):
             ):
                 self._sequence += 1
                 try:
-                    return self.team.allreduce(collective, tensor.data_ptr(), length, self.timeout)
+                    self.team.allreduce(collective, tensor.data_ptr(), length, self.timeout)
+                    return None
                 except dist.DistBackendError as error:
                     raise failure("all_reduce", error) from None
 

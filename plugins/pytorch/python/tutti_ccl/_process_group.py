@@ -53,7 +53,8 @@ def _other_backends(names: dict[str, str], helper: dict[str, Any]) -> dict[str, 
     """The group that serves each of the other devices."""
     groups = {device.type: helper["pg"] for device in helper["pg"]._device_types}
     if missing := [device for device in names if device not in groups]:
-        group, _ = distributed_c10d._new_process_group_helper(
+        new_group: Any = distributed_c10d._new_process_group_helper
+        group, _ = new_group(
             *(helper["group_size"], helper["group_rank"], helper["global_ranks_in_group"]),
             ",".join(f"{device}:{names[device]}" for device in missing),
             *(helper["store"], f"{helper['group_name']}:others"),
@@ -62,7 +63,7 @@ def _other_backends(names: dict[str, str], helper: dict[str, Any]) -> dict[str, 
         # It lives and ends with our group, so PyTorch must not list it.
         world = distributed_c10d._world
         for table in (world.pg_map, world.pg_names, world.pg_backend_config, world.pg_to_tag):
-            table.pop(group)  # type: ignore[attr-defined]
+            table.pop(group)
         for listed in world.tags_to_pg.values():
             listed[:] = [other for other in listed if other is not group]
         c10d._unregister_process_group(group.group_name)
@@ -76,7 +77,7 @@ def _device_type(arguments: Iterable[Any]) -> str | None:
             found = _device_type(argument)
         else:
             device = argument if isinstance(argument, torch.device) else getattr(argument, "device", None)
-            found = device and device.type
+            found = device.type if device else None
         if found:
             return found
     return None
@@ -86,7 +87,7 @@ class _Backend(Collectives):
     """What `_get_backend` gives. `_set_pg_timeout` passes over anything that is not Gloo or NCCL."""
 
     supports_splitting = supports_coalescing = False
-    __class__ = property(lambda _: dist.ProcessGroupGloo)  # type: ignore[assignment]
+    __class__ = property(lambda _: dist.ProcessGroupGloo)
 
 
 class ProcessGroup(dist.ProcessGroup):

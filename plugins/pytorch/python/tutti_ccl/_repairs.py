@@ -23,7 +23,7 @@ _UNKNOWN = dist.Work()._get_op_type()  # type: ignore[attr-defined]
 
 def _held_by(handle: Any) -> Finished | None:
     # The handles of Gloo and NCCL have a known type, and are left alone.
-    if type(handle) is not dist.Work or handle._get_op_type() != _UNKNOWN:
+    if type(handle) is not dist.Work or handle._get_op_type() != _UNKNOWN:  # type: ignore[attr-defined]
         return None
     found: list[Finished] = []
     probe.found = found
