@@ -11,7 +11,9 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 use std::{hint, ptr};
 
-use tutti_component::{Datatype, Executor, MemoryTypes, Reduction, Result, Span, Store, Ticket};
+use tutti_component::{
+    Datatype, Executor, MemoryTypes, ReduceOp, Reduction, Result, Scalar, Span, Store, Ticket, UserReduce,
+};
 
 /// Pieces are multiples of this many bytes, and so of every predefined element.
 const PIECE: usize = 8 << 10;
@@ -49,6 +51,10 @@ impl<E: Executor> Executor for Splitting<E> {
 
     fn reduce(&self, reduction: &Reduction<'_>) -> Result<Ticket> {
         if reduction.dst.len() < 2 * PIECE { self.0.reduce(reduction) } else { self.reduce_large(reduction) }
+    }
+
+    fn value_index_kernel(&self, value: Scalar, op: ReduceOp) -> Option<UserReduce> {
+        self.0.value_index_kernel(value, op)
     }
 
     fn is_done(&self, ticket: Ticket) -> Result<bool> {
