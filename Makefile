@@ -101,11 +101,12 @@ ON_OLD_GLIBC = CARGO_TARGET_DIR="$$(realpath -m "$$target/old-glibc")" tools/dis
 
 dist: tarball wheel
 
+# With FROM it packs what is already linked, against whichever glibc.
 tarball:
 	rm -rf "$$target/dist/$$name"
-	$(ON_OLD_GLIBC) $(MAKE) install DESTDIR="$$target/dist" PREFIX="/$$name"
+	$(if $(FROM),,$(ON_OLD_GLIBC)) $(MAKE) install DESTDIR="$$target/dist" PREFIX="/$$name"
 	cd "$$target/dist" && tar --owner=0 --group=0 --sort=name -czf "$$name.tar.gz" "$$name" && rm -r "$$name"
-	tools/dist/check-glibc "$$target/dist/$$name.tar.gz"
+	$(if $(FROM),,tools/dist/check-glibc "$$target/dist/$$name.tar.gz")
 
 wheel:
 	rm -f "$$target"/dist/*.whl
